@@ -2,8 +2,9 @@
 
 import copy
 import io
+import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -12,6 +13,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+NO_GRADIENT_MESSAGE = (
+    "has no gradient in x, so the adversary cannot attack it. Remove torch.no_grad() or detach() "
+    "from its forward pass. To freeze layers, call requires_grad_(False) on them."
+)
 
 
 def copy_module(module: ModuleT) -> ModuleT:
@@ -31,16 +37,45 @@ def copy_module(module: ModuleT) -> ModuleT:
 
 
 @contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Disable dropout and the updates of batch norm, then restore each submodule's mode."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
+def attack_mode(model: Callable[..., object]) -> Iterator[None]:
+    """Disable dropout and the updates of batch norm in every module that `model` calls."""
+    modes: dict[nn.Module, dict[str, object]] = {}
+    thread = threading.get_ident()
+
+    def switch_modes(module: nn.Module, _: object = None) -> None:
+        if module in modes or threading.get_ident() != thread:
+            return
+        for part in module.modules():
+            # cuDNN differentiates a recurrent layer only in training mode.
+            is_recurrent = isinstance(part, nn.RNNBase)
+            mode = {"training": True, "dropout": 0.0} if is_recurrent else {"training": False}
+            modes.setdefault(part, {name: getattr(part, name) for name in mode})
+            set_attributes(part, mode)
+
+    def set_attributes(module: nn.Module, attributes: Mapping[str, object]) -> None:
+        for name, value in attributes.items():
+            setattr(module, name, value)
+
     try:
-        yield
+        if isinstance(model, nn.Module):
+            switch_modes(model)
+            yield
+        else:
+            with nn.modules.module.register_module_forward_pre_hook(switch_modes):
+                yield
     finally:
-        for part in training:
-            part.training = True
+        for module, mode in modes.items():
+            set_attributes(module, mode)
+
+
+def depends_on(output: Tensor, inputs: Tensor) -> bool:
+    """Return whether autograd's graph leads from `output` to `inputs`, which is no leaf."""
+    stack, visited = [output.grad_fn], set()
+    while stack and inputs.grad_fn not in visited:
+        if (node := stack.pop()) is not None and node not in visited:
+            visited.add(node)
+            stack += [child for child, _ in node.next_functions]
+    return inputs.grad_fn in visited
 
 
 def needs_packing(module: nn.Module) -> bool:

@@ -89,13 +89,23 @@ class Cost:
 
     @classmethod
     def from_matrix(
-        cls, cost_matrix: UserData, n_features: int, names: list[Hashable] | None
+        cls,
+        cost_matrix: UserData,
+        n_features: int,
+        names: list[Hashable] | None,
+        is_pinned: Array | None = None,
     ) -> Self:
         """Check the user's `cost_matrix`: None, a weight for each feature, or a matrix."""
-        if cost_matrix is None:
+        if cost_matrix is None and is_pinned is None:
             return cls(np.ones(n_features, bool))
-        M = _read_matrix(cost_matrix, n_features, names)
+        M = (
+            np.ones(n_features)
+            if cost_matrix is None
+            else _read_matrix(cost_matrix, n_features, names)
+        )
         diagonal = M if M.ndim == 1 else M.diagonal()
+        if is_pinned is not None:
+            diagonal = np.where(is_pinned, np.inf, diagonal)
         if not (diagonal > 0).all() or np.isnan(M).any():
             raise _make_cost_error(f"the diagonal entry {diagonal.min()} or a NaN")
         movable = np.isfinite(diagonal)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.compose import TransformedTargetRegressor
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
@@ -19,7 +19,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 from sklearn.metrics import log_loss, mean_pinball_loss, mean_squared_error, zero_one_loss
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from torch import nn
 
@@ -169,3 +169,32 @@ def test_risk_curves_of_different_pipelines_need_the_input_space():
 def test_invalid_options_raise_value_error(model, options, message):
     with pytest.raises(ValueError, match=message):
         worst_case_risk(model.fit(X, y > 2), X, y > 2, rho=1, epsilon=1, **options)
+
+
+@pytest.mark.parametrize("handle_unknown", ["error", "ignore"])
+@pytest.mark.parametrize("labels", [["a", "b"], [3, 7]])
+@pytest.mark.parametrize("container", [pd.DataFrame, lambda table: np.array(table, object)])
+def test_encoded_categories_never_move(container, labels, handle_unknown):
+    site = np.resize(labels, 80)
+    table = container(pd.DataFrame({"x": X[:, 0], "site": site}, index=np.arange(80)[::-1]))
+    encoder = OneHotEncoder(handle_unknown=handle_unknown)
+    columns = make_column_transformer(("passthrough", [0]), (encoder, [1]))
+    target = y + 5 * (site == labels[0])
+    model, limits = make_pipeline(columns, Ridge()).fit(table, target), {"rho": 0.1, "epsilon": 0.2}
+    expected = worst_case_risk(model, table, target, cost_matrix=[1, np.inf, np.inf], **limits)
+    worst = worst_case_distribution(model, table, target, space="input", **limits)
+    assert np.array_equal(np.asarray(worst.X)[:, 1], site[worst.row])
+    actual = worst_case_risk(model, table, target, space="input", **limits)
+    assert actual == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("space", ["features", "input"])
+def test_categorical_features_never_move(space):
+    rows = np.c_[X[:, 0], np.arange(80) % 3]
+    columns = make_column_transformer(("passthrough", [1]), (StandardScaler(), [0]))
+    trees = HistGradientBoostingRegressor(max_iter=3, categorical_features=[0])
+    model, target = make_pipeline(columns, trees), y + 10 * rows[:, 1]
+    worst = worst_case_distribution(
+        model.fit(rows, target), rows, target, rho=1, epsilon=1, space=space
+    )
+    assert_allclose(worst.X[:, int(space == "input")], rows[worst.row, 1])

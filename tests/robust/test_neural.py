@@ -222,3 +222,38 @@ def test_each_of_many_outputs_is_learned(options):
     Y = X @ np.random.default_rng(1).normal(size=(3, 40))
     model = PerturbedMartingaleDRO(1e-4, 0.01, learning_rate=0.05, random_state=0, **options)
     assert (np.abs(model.fit(X, Y).predict(X) - Y).mean(0) < 0.1 * Y.std(0)).all()
+
+
+@pytest.mark.parametrize("ratio", [0, 0.5, 1, 2, np.inf])
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error", "quantile", 2, 3])
+def test_torch_reaches_the_exact_solvers_risk(loss, ratio):
+    """An integer is the number of classes under the log-loss."""
+    X, y = make_regression_data(40)
+    limits = {"rho": 0.09, "epsilon": 0.3 * ratio}
+    if isinstance(loss, int):
+        y = np.digitize(y, np.quantile(y, np.arange(1, loss) / loss))
+        model = PerturbedMartingaleDROClassifier(**limits)
+    else:
+        model = PerturbedMartingaleDRO(
+            **limits, loss=loss, quantile=0.9 if loss == "quantile" else 0.5
+        )
+    actual, expected = (
+        worst_case_risk(model.set_params(solver=solver, random_state=0).fit(X, y), X, y, **limits)
+        for solver in ("torch", "exact")
+    )
+    assert actual < 1.02 * expected
+
+
+class DetachedLinear(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.detach())
+
+
+def test_module_without_an_input_gradient_is_refused_and_measured_as_a_black_box():
+    X, y = make_regression_data()
+    with pytest.raises(ValueError, match="no gradient in x"):
+        PerturbedMartingaleDRO(module=DetachedLinear).fit(X, y)
+    detached, plain = DetachedLinear(3, 1), nn.Linear(3, 1)
+    plain.load_state_dict(detached.state_dict())
+    actual, expected = (worst_case_risk(m, X, y, rho=1, epsilon=1) for m in (detached, plain))
+    assert actual == pytest.approx(expected, rel=1e-3)

@@ -138,3 +138,17 @@ def test_x_target_protects_a_quantile_from_a_drift():
 def test_invalid_quantile_raises_value_error(quantile):
     with pytest.raises(ValueError, match="quantile"):
         make_model(0.1, 0.1, quantile).fit(*make_regression_data())
+
+
+@pytest.mark.parametrize(("loss", "quantile"), [("absolute_error", 0.5), ("quantile", 0.9)])
+def test_score_is_the_explained_fraction_of_the_loss(loss, quantile):
+    X, y = make_regression_data(41)
+    model = PerturbedMartingaleDRO(loss=loss, quantile=quantile).fit(X, y)
+    null = min(mean_pinball_loss(y, np.full(41, value), alpha=quantile) for value in y)
+    expected = 1 - mean_pinball_loss(y, model.predict(X), alpha=quantile) / null
+    assert model.score(X, y) == pytest.approx(expected, abs=1e-3)
+
+
+def test_ignored_quantile_warns():
+    with pytest.warns(UserWarning, match="quantile=0.9 is ignored"):
+        PerturbedMartingaleDRO(quantile=0.9).fit(*make_regression_data())

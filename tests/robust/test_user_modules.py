@@ -87,6 +87,7 @@ def test_frozen_layers_keep_their_statistics_and_their_input():
     fitted = PerturbedMartingaleDRO(module=module, **QUICK).fit(X, y).to_torch()
     assert (fitted.model[0].running_mean == 0.5).all()
     assert not fitted.center.any()
+    assert (fitted.level.item(), fitted.unit.item()) == (0, 1)
 
 
 def test_factory_result_is_copied():

@@ -30,8 +30,9 @@ hidden_layer_sizes : tuple of int, default=()
     The widths of an MLP with ELU activations. Empty means a linear model.
 module : torch.nn.Module or callable, default=None
     Your own network, which is copied, or a callable ``(n_features, n_outputs)`` that builds
-    one. It maps a batch of rows to shape (rows, n_outputs). It receives X centred and divided
-    by one common scale, and learns standardised targets, or logits.""",
+    one. It maps a batch of rows to shape (rows, n_outputs). A fresh one receives X centered
+    and divided by one common scale, and learns standardized targets, or logits; any bound on its
+    output is kept. One that is pretrained or has frozen layers works in the units of X and y.""",
     "penalty": """\
 transport_penalty : float, default=None
     A fixed Lagrange multiplier λ in place of the budget rho: each row moves to maximise

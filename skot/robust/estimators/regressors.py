@@ -1,10 +1,13 @@
 """The martingale DRO regressors."""
 
+import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import d2_absolute_error_score, d2_pinball_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
@@ -37,6 +40,12 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, RobustEstimator):
             raise ValueError(
                 f"y must be a dense array of numbers; got {type(y).__name__} of dtype {y.dtype}."
             )
+        if self.loss != "quantile" and self.quantile != 0.5:
+            warnings.warn(
+                f"quantile={self.quantile} is ignored under loss={self.loss!r}. Set "
+                "loss='quantile' to predict that quantile.",
+                stacklevel=4,
+            )
         self._scalar_intercept_ = y.ndim == 1
         columns = y.astype(np.float64, copy=False).reshape(len(y), -1)
         return X, Target(columns, make_loss(self.loss, self.quantile), columns.shape[1])
@@ -62,6 +71,30 @@ class RobustRegressor(MultiOutputMixin, RegressorMixin, RobustEstimator):
         """
         output = self._compute_outputs(X)
         return output[:, 0] if output.shape[1] == 1 else output
+
+    def score(self, X: UserData, y: UserData, sample_weight: UserData = None) -> float:
+        """Return the fraction of the best constant's loss that the model explains.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Their weights.
+
+        Returns
+        -------
+        score : float
+            R² under the squared error, and otherwise the D² of `loss`.
+        """
+        metric = {
+            "squared_error": r2_score,
+            "absolute_error": d2_absolute_error_score,
+            "quantile": partial(d2_pinball_score, alpha=self.quantile),
+        }[self.loss]
+        return float(metric(y, self.predict(X), sample_weight=sample_weight))
 
 
 @fill_shared_docs

@@ -1,12 +1,12 @@
 """Read a fitted estimator or a torch module as a model, with the problem on which to attack it."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 from scipy.special import softmax
@@ -19,9 +19,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from skot._arrays import Array, Matrix, UserData
 from skot._base import Estimator
-from skot._validation import FLOATS, check_unmasked, check_weights, get_column_labels
+from skot._validation import check_unmasked, check_weights, get_column_labels
 from skot.robust.cost import Cost
 from skot.robust.evaluation.black_box import BlackBoxModel
+from skot.robust.evaluation.categories import RowCodec, find_encoded_columns
 from skot.robust.losses import Loss, ZeroOneLoss, make_loss
 from skot.robust.models import LinearModel, Model
 from skot.robust.problem import RobustProblem
@@ -42,7 +43,7 @@ class AttackSetup(NamedTuple):
     model: Model
     problem: RobustProblem  # with the rows of weight zero
     classes: Array | None
-    row_shape: tuple[int, ...]
+    restore_rows: Callable[[Array], UserData]  # to the shape and the labels of X
 
 
 def split_estimator(estimator: BaseEstimator) -> tuple[list[BaseEstimator], BaseEstimator]:
@@ -102,30 +103,42 @@ def prepare_attack(
     transformers, last_step = split_estimator(estimator)
     loss = _choose_loss(last_step, options)
     if options.space == "features" or not transformers:
-        estimator, X = last_step, apply_transformers(transformers, X)
+        estimator, X, transformers = last_step, apply_transformers(transformers, X), []
 
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    if isinstance(frame, nw.DataFrame) and (
-        names := [n for n, t in frame.schema.items() if not (t.is_numeric() or t == nw.Boolean)]
-    ):
-        raise ValueError(
-            f"X must be numeric to be perturbed; the columns {names} are not. Encode them in a "
-            "Pipeline, and use space='features'."
-        )
-    rows = check_array(X, "csr", dtype=FLOATS, ensure_all_finite="allow-nan", input_name="X")
-    black_box = _make_black_box(estimator, loss, X)
+    codec = RowCodec.from_table(X)
+    rows, black_box = codec.encode(), _make_black_box(estimator, loss, codec)
     classes = estimator.classes_ if loss.is_classification else None
     # This call also checks the columns and their names.
     outputs = _predict_scores(estimator, loss, X)
     problem = _make_problem(
         rows, y, sample_weight, loss, outputs.shape[1], classes, options, get_column_labels(X)
     )
+    is_category = codec.is_label | _find_category_codes(transformers, last_step, codec, rows)
+    if is_category.any():
+        cost = Cost.from_matrix(
+            options.cost_matrix, rows.shape[1], get_column_labels(X), is_category
+        )
+        problem = replace(problem, cost=cost)
     model: Model | None = (
         getattr(estimator, "_model_", None) if isinstance(estimator, Estimator) else None
     )
     if not hasattr(model, "compute_outputs"):
         model = _extract_linear_model(estimator, problem, outputs, rows.dtype)
-    return AttackSetup(model or black_box, problem, classes, rows.shape[1:])
+    restore = codec.decode if codec.is_label.any() else np.asarray
+    return AttackSetup(model or black_box, problem, classes, restore)
+
+
+def _find_category_codes(
+    transformers: list[BaseEstimator], last_step: BaseEstimator, codec: RowCodec, rows: Matrix
+) -> Array:
+    """Return a mask of the numeric columns that the model reads as categories."""
+    declared = getattr(getattr(last_step, "regressor_", last_step), "is_categorical_", None)
+    indices = np.flatnonzero([] if declared is None else declared)
+    if not transformers or sparse.issparse(rows):
+        return np.isin(np.arange(rows.shape[1]), [] if transformers else indices)
+    return find_encoded_columns(
+        rows, codec.is_label, lambda X: apply_transformers(transformers, codec.decode(X)), indices
+    )
 
 
 def _prepare_module_attack(
@@ -138,14 +151,16 @@ def _prepare_module_attack(
         for array in (X, y, sample_weight)
     )
     X, names = check_array(X, dtype=np.float64, allow_nd=True, input_name="X"), get_column_labels(X)
-    model, rows = wrap_module(module, X.shape[1:]), X.reshape(len(X), -1)
-    output_count = model.compute_outputs(rows[:2]).shape[1]
+    network, rows = wrap_module(module, X.shape[1:]), X.reshape(len(X), -1)
+    output_count = network.compute_outputs(rows[:2]).shape[1]
     default = "log_loss" if output_count > 1 and np.ndim(y) == 1 else "squared_error"
     loss = make_loss(options.loss or default, options.quantile or 0.5)
     classes = np.arange(max(output_count, 2)) if loss.is_classification else None
     output_count = output_count if classes is None else len(classes)
     problem = _make_problem(rows, y, sample_weight, loss, output_count, classes, options, names)
-    return AttackSetup(model, problem, classes, X.shape[1:])
+    black_box = BlackBoxModel(network.compute_outputs, network.compute_outputs, [])
+    model = network if network.has_gradient(rows[:2]) else black_box
+    return AttackSetup(model, problem, classes, lambda points: points.reshape(-1, *X.shape[1:]))
 
 
 def _make_problem(
@@ -236,16 +251,9 @@ def _predict_scores(
     return 1.0 * (np.asarray(estimator.predict(X))[:, None] == estimator.classes_)
 
 
-def _make_black_box(estimator: BaseEstimator, loss: Loss, like: UserData) -> BlackBoxModel:
-    frame = nw.from_native(like, eager_only=True, pass_through=True)
-
+def _make_black_box(estimator: BaseEstimator, loss: Loss, codec: RowCodec) -> BlackBoxModel:
     def predict_scores(X: Array, is_graded: bool) -> Array:
-        rows = sparse.csr_matrix(X) if sparse.issparse(like) else X
-        if isinstance(frame, nw.DataFrame):
-            rows = nw.from_dict(
-                dict(zip(frame.columns, X.T)), backend=frame.implementation
-            ).to_native()
-        return _predict_scores(estimator, loss, rows, is_graded)
+        return _predict_scores(estimator, loss, codec.decode(X), is_graded)
 
     return BlackBoxModel(
         partial(predict_scores, is_graded=False), partial(predict_scores, is_graded=True), []

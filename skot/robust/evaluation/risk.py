@@ -41,7 +41,8 @@ def worst_case_risk(
         Any fitted regressor or classifier, a Pipeline or a search, or a module that returns
         predictions or logits. A module's rows may have any shape.
     X : {array-like, sparse matrix} of shape (n_samples, n_features)
-        The rows.
+        The rows. Categories never move: strings, categorical dtypes, and the codes that an
+        encoder or `categorical_features` reads.
     y : array-like of shape (n_samples,) or (n_samples, n_outputs)
         Their targets.
     rho : float
@@ -116,7 +117,7 @@ def worst_case_distribution(
     limits = Limits(*check_limits("worst_case_distribution", rho, epsilon))
     check_risk_options("worst_case_distribution", loss, quantile, space)
     options = RiskOptions(cost_matrix, loss, quantile, space)
-    model, problem, classes, row_shape = prepare_attack(estimator, X, y, sample_weight, options)
+    model, problem, classes, restore_rows = prepare_attack(estimator, X, y, sample_weight, options)
     if len(problem.loss.split_targets(problem.y)) > 1:
         raise ValueError(
             f"worst_case_distribution takes one output, and y has {problem.n_outputs}: each output "
@@ -134,7 +135,7 @@ def worst_case_distribution(
     row = np.flatnonzero(problem.weight)[row]
     target = problem.y[:, 0] if classes is None else classes[problem.y]
     weight = probability * problem.weight[row] / problem.weight.sum()
-    return Bunch(X=points.reshape(-1, *row_shape), y=target[row], weight=weight, row=row)
+    return Bunch(X=restore_rows(points), y=target[row], weight=weight, row=row)
 
 
 def make_robust_scorer(

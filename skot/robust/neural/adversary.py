@@ -1,11 +1,16 @@
-"""The adversaries of training, which must be cheap.
+"""The adversary of training: a table of losses along one line through each row.
 
-Row i goes to x_i + m_i ± v_i with probability ½ each: the *shift* m_i is its mean move, at
-most epsilon long, and the *spread* v_i has mean zero. Together they keep
-mean(‖m‖² + ‖v‖²) ≤ rho. Each attack here is feasible, so its risk is a lower bound on the
-worst case; for a linear model under the squared loss one step reaches it.
+1. Gradient steps find, for each row, a direction in which its loss is high.
+2. The loss is tabulated at a few distances along it.
+3. A row's candidates are the points within epsilon, and the pairs of points whose mean is epsilon.
+   A pair may send the row far with a small probability, as the worst case of the log-loss does.
+4. The budget rho goes to the candidates that add the most loss for their cost.
 
-Moves have the shape (outputs, rows, features), since each output has its own adversary.
+The attack is feasible, so its risk is a lower bound on the worst case. For a linear model under
+the squared error it is exact. No shape and no branch depends on a tensor's value, so a GPU never
+waits for the host.
+
+Moves have the shape (copies, outputs, rows, features), since each output has its own adversary.
 """
 
 import math
@@ -20,11 +25,14 @@ from torch.nn.functional import pad
 from skot._arrays import iter_row_slices
 from skot.robust.limits import Limits
 
-# The loss of each of some rows, after moves that may have further leading dimensions.
-Losses = Callable[[Tensor, slice], Tensor]
+# The loss of each copy of each row, after its move.
+LossFunction = Callable[[Tensor], Tensor]
 
-
-PENALTY_STEP_COUNT = 5  # of the fixed-λ adversary, in each step of training
+ASCENT_STEP_COUNT, PENALTY_STEP_COUNT = 3, 5  # gradient steps, under a budget and under a fixed λ
+# In units of √rho. A gradient taken near the row misses the direction of the far moves.
+_PROBE_DISTANCE, _SIGN_DISTANCE, _FORWARD_DISTANCES = 2.5, 1.5, (0.5, 1.0, 2.0, 4.0, 8.0)
+# If epsilon² < rho, most of the budget is noise, whose far point may lie behind the row.
+_BACKWARD_DISTANCES, _NOISE_BACKWARD_DISTANCES = (-1.0,), (-0.4, -1.5, -5.0)
 _HUGE_SLOPE = 1e30  # times any positive distance from a bound, it exceeds any gradient
 
 
@@ -34,164 +42,225 @@ class Box(NamedTuple):
     lower: Tensor
     upper: Tensor
 
-    def mask_gradient(self, gradient: Tensor, shift: Tensor) -> Tensor:
+    def mask_gradient(self, gradient: Tensor, move: Tensor | float = 0.0) -> Tensor:
         """Zero the entries that point out of the box, so that no budget is used on them."""
         # A clamp takes a fifth of the time of comparisons and a mask.
-        below, above = ((bound - shift).mul_(_HUGE_SLOPE) for bound in self)
-        return gradient.clamp(below, above)
-
-    def project(self, shift: Tensor, spread: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Shorten both moves. The spread stays symmetric, so that it keeps a mean of zero."""
-        shift = shift.clamp(self.lower, self.upper)
-        if spread is None:
-            return shift, None
-        room = torch.minimum(shift - self.lower, self.upper - shift)
-        return shift, spread.clamp(-room, room)
+        return gradient.clamp(*((bound - move).mul_(_HUGE_SLOPE) for bound in self))
 
 
 class Perturbation(NamedTuple):
-    shift: Tensor
-    spread: Tensor | None  # None when the shifts can spend the whole budget
+    """Each row's moves, and their probabilities given the row."""
 
-    def stack_moves(self) -> Tensor:
-        if self.spread is None:
-            return self.shift[None]
-        return torch.stack([self.shift + self.spread, self.shift - self.spread])
+    moves: Tensor
+    probabilities: Tensor
+
+    @classmethod
+    def from_shifts(cls, shifts: Tensor) -> "Perturbation":
+        return cls(shifts[None], shifts.new_ones(1, *shifts.shape[:-1]))
+
+
+class _Candidates(NamedTuple):
+    """Distributions on a line: `far` with this `probability`, and else one nearer point."""
+
+    mean: Tensor
+    far: Tensor
+    probability: Tensor
+    cost: Tensor
+    loss: Tensor
 
 
 @dataclass(frozen=True)
-class GradientAdversary:
-    losses: Losses
-    weight: Tensor
+class LineAdversary:
+    compute_losses: LossFunction
+    weight: Tensor  # of each row, with a sum of 1
     limits: Limits
     box: Box | None = None
+    allows_noise: bool = True  # or else each row goes to one point
 
-    def attack(
-        self, shape: tuple[int, ...], noise: Callable[[], Tensor], step_count: int
-    ) -> Perturbation:
-        """Take `step_count` gradient steps. `noise` starts the spread's power iteration."""
-        rho, epsilon = self.limits
-        spread = None
-        if epsilon**2 < rho * (1 - 1e-6):
-            spread = _rescale_moves(noise(), math.sqrt(rho - epsilon**2)).expand(shape)
-        attack = Perturbation(self.weight.new_zeros(shape), spread)
-        if self.box is not None:
-            attack = Perturbation(*self.box.project(*attack))
-        for step in range(step_count):
-            attack = self.ascend(attack, 1 / (1 + step * min(step_count - 1, 2) / 3))
-        return attack
-
-    def ascend(self, attack: Perturbation, rate: float) -> Perturbation:
-        """Move towards the best attack on the linearised loss.
-
-        The spread gets only the budget that the shifts cannot use.
-        """
-        _, gradient = _compute_loss_gradient(self.losses, attack.stack_moves())
-        mean_gradient = gradient[0] if attack.spread is None else gradient.mean(0)
-        if self.box is not None:
-            mean_gradient = self.box.mask_gradient(mean_gradient, attack.shift)
-        spread_gradient = None if attack.spread is None else (gradient[0] - gradient[1]) / 2
-        weighted_square = (
-            self.weight.new_zeros(())
-            if spread_gradient is None
-            else _compute_norms(spread_gradient) ** 2 @ self.weight
-        )
-        length = self._compute_shift_lengths(_compute_norms(mean_gradient))
-        shift, spread = _blend_moves(attack.shift, mean_gradient, length, rate), None
-        if attack.spread is not None and spread_gradient is not None:
-            budget_slack = (self.limits.rho - length**2 @ self.weight).clamp(min=0)
-            fraction = (
-                _compute_norms(spread_gradient)
-                / weighted_square.sqrt().clamp(min=_get_min_norm(spread_gradient))[:, None]
+    def attack(self, shape: tuple[int, ...], noise: Tensor, step_count: int) -> Perturbation:
+        """`noise` holds a standard normal for each row and feature."""
+        direction, slope = self._find_directions(shape, noise, step_count)
+        # The distances vary at random, so that the model cannot fit them.
+        jitter = 2 ** (torch.special.ndtr(noise[:, 0]) - 0.5)
+        near, inner, far = self._choose_distances(jitter, slope)
+        distances = torch.stack([*near, *inner, *far])
+        with torch.no_grad():
+            table = torch.cat(
+                [
+                    self.compute_losses(self._clip(distances[part, ..., None] * direction))
+                    for part in iter_row_slices(len(distances), direction.numel(), min_size=1)
+                ]
             )
-            spread = _blend_moves(
-                attack.spread, spread_gradient, fraction * budget_slack.sqrt()[:, None], rate
-            )
-        return Perturbation(
-            *((shift, spread) if self.box is None else self.box.project(shift, spread))
-        )
+        sizes = [len(near), len(inner), len(far)]
+        candidates = self._list_candidates(distances.split(sizes), table.to(slope).split(sizes))
+        return self._make_perturbation(self._allocate_budget(candidates), direction, bool(far))
 
-    def _compute_shift_lengths(self, mean_gradient: Tensor) -> Tensor:
-        """Return min(epsilon, ‖gradient‖/multiplier), at the multiplier that uses the budget.
+    def _find_directions(
+        self, shape: tuple[int, ...], noise: Tensor, step_count: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return a unit direction for each row, and the norm of the gradient at the row."""
+        unit, total = math.sqrt(self.limits.rho), self._compute_gradient(noise.new_zeros(shape))
+        slope = _compute_norms(total)
+        total = _normalize(total)
+        # A row without a gradient starts in a random direction.
+        direction = total + _normalize(noise) * (slope == 0)[..., None]
+        with torch.no_grad():  # the loss may be higher beyond a kink behind the row
+            probes = torch.stack([direction, -direction]).mul_(_SIGN_DISTANCE * unit)
+            ahead, behind = self.compute_losses(self._clip(probes))
+        sign = torch.where(behind > ahead, -1.0, 1.0)[..., None]
+        total, direction = sign * total, sign * direction
+        for _ in range(step_count - 1):
+            probe = self._clip(_PROBE_DISTANCE * unit * direction)
+            total = total + _normalize(self._compute_gradient(probe))
+            direction = _normalize(total)
+        return direction, slope
 
-        Capping the k strongest rows gives a multiplier for each k, and the right one is the least.
-        Sorting finds it without a loop, so that a GPU need not wait for the host.
-        """
+    def _compute_gradient(self, move: Tensor) -> Tensor:
+        gradient = _compute_loss_gradient(self.compute_losses, move)[1]
+        return gradient if self.box is None else self.box.mask_gradient(gradient)
+
+    def _choose_distances(self, jitter: Tensor, slope: Tensor) -> list[list[Tensor]]:
+        """Return each row's distances: from zero backward, up to epsilon, and beyond it."""
         rho, epsilon = self.limits
-        if epsilon**2 <= rho:
-            return torch.full_like(mean_gradient, epsilon)
-        epsilon = min(epsilon, 1e6 * math.sqrt(rho))
-        ordered, order = mean_gradient.sort(descending=True)
+        unit, limit = (math.sqrt(rho) * jitter).expand_as(slope), epsilon / math.sqrt(rho)
+        backward = _NOISE_BACKWARD_DISTANCES if limit < 1 else _BACKWARD_DISTANCES
+        inner = [(k * unit).clamp(max=epsilon) for k in _FORWARD_DISTANCES if k < limit]
+        if 0 < limit < _FORWARD_DISTANCES[-1]:
+            inner.append(torch.full_like(slope, epsilon))
+        if limit > 1:
+            inner.append(self._solve_linearized_shifts(slope))
+        far = [(k * unit).clamp(min=1.1 * epsilon) for k in _FORWARD_DISTANCES if k > limit]
+        if not (far and self.allows_noise):
+            return [[0 * unit], inner, []]
+        return [[k * unit for k in (0.0, *backward)], inner, far]
+
+    def _solve_linearized_shifts(self, slope: Tensor) -> Tensor:
+        """Return min(epsilon, slope/multiplier), at the multiplier that uses the budget.
+
+        These are the worst moves under the squared error. Capping the k steepest rows gives a
+        multiplier for each k, and the right one is the least.
+        """
+        rho, epsilon = self.limits.rho, min(self.limits.epsilon, 1e6 * math.sqrt(self.limits.rho))
+        ordered, order = slope.sort(descending=True)
         weight = self.weight[order]
-        weighted_square = pad((weight * ordered**2).flip(-1).cumsum(-1).flip(-1), (0, 1))
-        budget_slack = rho - epsilon**2 * pad(weight.cumsum(-1), (1, 0))
-        multiplier = (
-            torch.where(budget_slack > 0, weighted_square / budget_slack, math.inf)
-            .amin(-1, keepdim=True)
-            .sqrt()
+        uncapped = pad((weight * ordered**2).flip(-1).cumsum(-1).flip(-1), (0, 1))
+        slack = rho - epsilon**2 * pad(weight.cumsum(-1), (1, 0))
+        multiplier = torch.where(slack > 0, uncapped / slack, math.inf).amin(-1, keepdim=True)
+        return (slope / multiplier.sqrt().clamp(min=_get_min_norm(slope))).clamp(max=epsilon)
+
+    def _list_candidates(
+        self, distances: tuple[Tensor, ...], losses: tuple[Tensor, ...]
+    ) -> _Candidates:
+        """Return the points within epsilon, and each near point's mixture with each far one."""
+        (near, inner, far), (near_loss, inner_loss, far_loss) = distances, losses
+        epsilon = self.limits.epsilon
+        point, loss = torch.cat([near[:1], inner]), torch.cat([near_loss[:1], inner_loss])
+        singles = point, point, torch.full_like(point, 0.5), point**2, loss
+
+        first = int(epsilon == 0)  # no mixture of zero with a far point has a mean of zero
+        near, near_loss = near[first:, None], near_loss[first:, None]
+        probability = (epsilon - near) / (far - near)
+        pairs = (
+            torch.full_like(probability, epsilon),
+            far.expand_as(probability),
+            probability,
+            torch.lerp(near**2, far**2, probability),
+            torch.lerp(near_loss, far_loss, probability),
         )
-        return (mean_gradient / multiplier.clamp(min=_get_min_norm(mean_gradient))).clamp(
-            max=epsilon
+        return _Candidates(*(torch.cat([a, b.flatten(0, 1)]) for a, b in zip(singles, pairs)))
+
+    def _allocate_budget(self, candidates: _Candidates) -> _Candidates:
+        """Return each row's best response to the greatest multiplier λ that uses up the budget.
+
+        That response maximizes loss − λ·cost. As λ falls, a row moves on to a costlier candidate
+        once that beats all cheaper ones, so the budget goes to these steps in the order of their λ.
+        """
+        cost, order = candidates.cost.sort(dim=0, stable=True)
+        loss, count = candidates.loss.gather(0, order), len(cost)
+        gain, extra_cost = loss[1:, None] - loss[:-1], cost[1:, None] - cost[:-1]
+        is_costlier = torch.ones(count - 1, count - 1, dtype=torch.bool, device=cost.device).triu(1)
+        ratio = gain.div_(extra_cost.clamp_(min=torch.finfo(cost.dtype).tiny))
+        ratio = ratio.masked_fill_(is_costlier[..., None, None], math.inf).amin(1).nan_to_num(-1)
+        multipliers = ratio.flip(0).cummax(0).values.flip(0)
+
+        ordered, steps = multipliers.transpose(0, 1).flatten(1).sort(descending=True)
+        spent = (cost.diff(dim=0) * self.weight).transpose(0, 1).flatten(1).gather(1, steps)
+        budget = self.limits.rho * (1 - 100 * torch.finfo(cost.dtype).eps)
+        last = (spent.cumsum(1) < budget).sum(1, keepdim=True).clamp(max=ordered.shape[1] - 1)
+        is_taken = (multipliers >= ordered.gather(1, last)) & (multipliers >= 0)
+        choice = order.gather(0, is_taken.sum(0, keepdim=True))
+        return _Candidates(*(part.gather(0, choice)[0] for part in candidates))
+
+    def _make_perturbation(
+        self, chosen: _Candidates, direction: Tensor, has_pairs: bool
+    ) -> Perturbation:
+        """The last step overshoots the budget, so shorten the noise and then the mean moves."""
+        rho, tiny = self.limits.rho, torch.finfo(direction.dtype).tiny
+        shift_cost = (chosen.mean**2 @ self.weight)[:, None]
+        mean = chosen.mean * (rho / shift_cost).clamp(max=1).sqrt()
+        shift = self._clip(mean[..., None] * direction)
+        if not has_pairs:
+            return Perturbation.from_shifts(shift)
+
+        odds = chosen.probability / (1 - chosen.probability)
+        length = chosen.far - chosen.mean
+        noise_cost = ((odds * length**2) @ self.weight)[:, None]
+        length = length * ((rho - shift_cost) / (noise_cost + tiny)).clamp(0, 1).sqrt()
+        forward, odds = length[..., None] * direction, odds.clamp(min=tiny)[..., None]
+        if self.box is not None:  # both points must fit, with the same mean
+            below, above = (bound - shift for bound in self.box)
+            forward = forward.clamp(below, above).clamp(-above / odds, -below / odds)
+        return Perturbation(
+            torch.stack([shift - odds * forward, shift + forward]),
+            torch.stack([1 - chosen.probability, chosen.probability]),
         )
+
+    def _clip(self, moves: Tensor) -> Tensor:
+        return moves if self.box is None else moves.clamp(*self.box)
 
 
 def compute_penalized_shifts(
-    losses: Losses,
+    compute_losses: LossFunction,
     start: Tensor,
     penalty: Tensor,
     epsilon: float,
-    n_steps: int,
+    step_count: int,
     box: Box | None = None,
 ) -> Tensor:
-    """Maximise loss(x + Δ) − penalty·‖Δ‖² over ‖Δ‖ ≤ epsilon, for each row by itself.
+    """Maximize loss(x + Δ) − penalty·‖Δ‖² over ‖Δ‖ ≤ epsilon, for each row by itself.
 
-    The maximiser is a fixed point of Δ ← gradient / (2·penalty), cut to length. A row whose
-    step overshoots goes back to its best Δ and halves its step.
+    The maximizer is a fixed point of Δ ← gradient / (2·penalty), clipped to epsilon. A row whose
+    step overshoots returns to its best Δ and halves its step.
     """
     trial = best = fixed_point = start
     best_value, rate = start.new_full(start.shape[:-1], -math.inf), start.new_ones(start.shape[:-1])
-    for _ in range(n_steps):
-        loss, gradient = _compute_loss_gradient(losses, trial)
+    for _ in range(step_count):
+        loss, gradient = _compute_loss_gradient(compute_losses, trial)
         value = loss - penalty[:, None] * _compute_norms(trial) ** 2
         gradient = gradient if box is None else box.mask_gradient(gradient, trial)
-        better = value >= best_value
+        is_better = (value >= best_value)[..., None]
         length = (_compute_norms(gradient) / (2 * penalty[:, None])).clamp(max=epsilon)
-        fixed_point = torch.where(better[..., None], _rescale_moves(gradient, length), fixed_point)
-        best = torch.where(better[..., None], trial, best)
-        best_value, rate = value.maximum(best_value), torch.where(better, rate, rate / 2)
+        fixed_point = torch.where(is_better, _normalize(gradient) * length[..., None], fixed_point)
+        best = torch.where(is_better, trial, best)
+        best_value, rate = value.maximum(best_value), torch.where(is_better[..., 0], rate, rate / 2)
         trial = best.lerp(fixed_point, rate[..., None])
-        trial = trial if box is None else box.project(trial, None)[0]
+        trial = trial if box is None else trial.clamp(*box)
     return trial
 
 
-def _compute_loss_gradient(losses: Losses, moves: Tensor) -> tuple[Tensor, Tensor]:
-    values, gradients = [], []
-    for rows in iter_row_slices(moves.shape[-2], moves[..., 0, :].numel(), min_size=1024):
-        part = moves[..., rows, :].detach().requires_grad_()
-        loss = losses(part, rows)
-        values.append(loss.detach())
-        gradients.append(torch.autograd.grad(loss.sum(), part, materialize_grads=True)[0].detach())
-    if len(values) == 1:
-        return values[0], gradients[0]
-    return torch.cat(values, -1), torch.cat(gradients, -2)
-
-
-def _blend_moves(old: Tensor, direction: Tensor, length: Tensor, rate: float) -> Tensor:
-    """Mix directions, and squared lengths: both limits are convex in the latter."""
-    if rate < 1:
-        old_length = _compute_norms(old)
-        direction = _rescale_moves(direction, rate).add_(_rescale_moves(old, 1 - rate, old_length))
-        length = torch.lerp(old_length**2, length**2, rate).sqrt()
-    return _rescale_moves(direction, length)
+def _compute_loss_gradient(compute_losses: LossFunction, move: Tensor) -> tuple[Tensor, Tensor]:
+    move = move.detach().requires_grad_()
+    loss = compute_losses(move[None])[0]
+    (gradient,) = torch.autograd.grad(loss.sum(), move, materialize_grads=True)
+    return loss.detach(), gradient.detach().nan_to_num(0, 0, 0)
 
 
 def _compute_norms(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors, dim=-1)
 
 
-def _rescale_moves(vectors: Tensor, length: Tensor | float, norms: Tensor | None = None) -> Tensor:
-    norms = _compute_norms(vectors) if norms is None else norms
-    return vectors * (length / norms.clamp(min=_get_min_norm(vectors)))[..., None]
+def _normalize(vectors: Tensor) -> Tensor:
+    return vectors / _compute_norms(vectors).clamp(min=_get_min_norm(vectors))[..., None]
 
 
 def _get_min_norm(like: Tensor) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from skot._arrays import Array, compute_column_means, find_mostly_constant_columns
-from skot._modules import evaluation_mode
+from skot._modules import attack_mode
 from skot._training import as_tensor
 from skot.robust.linear.features import compute_gram
 from skot.robust.models import LinearModel, Model
@@ -96,16 +96,13 @@ def _adapt_scaling(module: nn.Module, problem: RobustProblem, scaling: Scaling) 
     """Keep of `scaling` what does not change the meaning of the user's module."""
     zero, one = np.zeros(1), np.ones(1)
     identity = Scaling(0 * scaling.center, np.ones_like(scaling.scale), zero, one)
-    if _is_pretrained(module, problem, identity, scaling):
-        return identity
-    rows = select_trial_rows(problem, scaling)
-    if any(map(is_frozen, module.modules())):  # frozen layers expect the user's own units
-        scaling = replace(scaling, center=identity.center, scale=identity.scale)
+    if any(map(is_frozen, module.modules())) or _is_pretrained(module, problem, identity, scaling):
+        return identity  # trained layers expect the user's own units
     if problem.loss.is_classification:
         return scaling
 
     # A bound that the targets satisfy must stay where it is.
-    lower, upper = find_output_range(module, rows)
+    lower, upper = find_output_range(module, select_trial_rows(problem, scaling))
     y, tolerance = problem.y, _BOUND_TOLERANCE * scaling.unit
     is_valid = (y.min(0) >= lower - tolerance) & (y.max(0) <= upper + tolerance)
     has_lower, has_upper = np.isfinite(lower) & is_valid, np.isfinite(upper) & is_valid
@@ -127,7 +124,7 @@ def _is_pretrained(
     """Return whether the module, as it is, beats both the null model and its own rescaled form."""
     subsample = problem.take(np.arange(0, len(problem.X), -(-len(problem.X) // _TRIAL_ROWS)))
     weight, loss = subsample.weight / subsample.weight.sum(), problem.loss
-    with evaluation_mode(module):
+    with attack_mode(module):
         unscaled, scaled = (
             weight
             @ loss.compute_values(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import elu
 
 from skot._arrays import Array, map_rows
-from skot._modules import copy_module
+from skot._modules import copy_module, depends_on
 from skot._training import as_tensor, enable_autograd
 from skot.robust.models import LinearModel, Model
 
@@ -56,6 +56,12 @@ class NetworkModel:
             return map_rows(
                 lambda rows: module(as_tensor(X[rows])).numpy(), len(X), max(X.shape[1], *widths)
             )
+
+    def has_gradient(self, X: Array) -> bool:
+        """Return whether autograd can differentiate the outputs in the rows."""
+        with enable_autograd():
+            inputs = as_tensor(X).requires_grad_().clone()
+            return depends_on(ScaledModule(self)(inputs), inputs)
 
 
 class MLP(nn.Module):

@@ -74,13 +74,13 @@ class PerturbedLoss:
             for part in iter_row_slices(n_outputs, size // 4, min_size=1)
         ]
 
-    def perturb_inputs(self, moves: Tensor, rows: slice = slice(None)) -> Tensor:
+    def compute_losses(self, moves: Tensor) -> Tensor:
+        """Return the loss after each move, whose last axes have the shape `shape`."""
         if self.input_jacobian.ndim == 2:
-            return self.inputs[rows] + moves @ self.input_jacobian
-        return torch.addcmul(self.inputs[rows], moves, self.input_jacobian)
-
-    def compute_losses(self, moves: Tensor, rows: slice = slice(None)) -> Tensor:
-        moved, target = self.perturb_inputs(moves, rows), self.target[rows]
+            moved = self.inputs + moves @ self.input_jacobian
+        else:
+            moved = torch.addcmul(self.inputs, moves, self.input_jacobian)
+        target = self.target
         if target.ndim == 2:
             outputs, target = self._compute_own_outputs(moved)[..., None], target[:, self.outputs].T
         else:

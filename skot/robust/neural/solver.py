@@ -12,14 +12,16 @@ from torch import Tensor
 from skot import _training
 from skot._arrays import Array
 from skot._device import CapturedStep, use_device
-from skot._modules import evaluation_mode, is_standard_module
+from skot._modules import attack_mode, is_standard_module
 from skot._validation import resolve_auto
 from skot.robust.limits import Limits
 from skot.robust.models import LinearModel, Model
 from skot.robust.neural import modules
 from skot.robust.neural.adversary import (
+    ASCENT_STEP_COUNT,
     PENALTY_STEP_COUNT,
-    GradientAdversary,
+    LineAdversary,
+    Perturbation,
     compute_penalized_shifts,
 )
 from skot.robust.neural.initialization import initialize_module, select_trial_rows
@@ -30,7 +32,6 @@ from skot.robust.problem import RobustProblem
 from skot.robust.settings import AdversarialTrainingOptions
 
 _GLOBAL_GENERATOR = threading.Lock()
-_COLD_START_STEP_COUNT = 10  # steps, in which the model turns too fast for an attack to be resumed
 
 
 def train_network(
@@ -151,64 +152,55 @@ def _run_adversarial_training(
     penalty = _training.as_tensor(
         np.minimum((training.transport_penalty or 0.0) / unit**problem.loss.degree, 1e30), like
     )
-    exact = training.linear and problem.loss.is_quadratic
+    # One linear output has the same gradient everywhere. With more classes, the most likely wrong
+    # one changes along the line.
+    adversary_count = len(problem.loss.split_targets(problem.y))
+    is_one_output = training.linear and problem.linear_output_count == adversary_count
+    ascent_step_count = 1 if is_one_output else ASCENT_STEP_COUNT
+    has_budget = training.transport_penalty is None and limits.rho > 0
 
-    # With many classes the highest-loss class changes along the ascent, so it takes a third step.
-    has_many_classes = problem.loss.is_classification and problem.n_outputs > 2
-    ascent_step_count = 1 if exact else 3 if has_many_classes else 2
-
-    # Against one linear logit there is only one way to push, so on the same rows one ascent
-    # from the last attack keeps up. With more classes a resumed attack would go stale.
-    one_logit = (
-        training.linear and problem.loss.is_classification and problem.linear_output_count == 1
-    )
-    resumes, attack = one_logit and len(like) <= batch_size, None
-
-    has_spread = training.transport_penalty is None and limits.epsilon**2 < limits.rho
-
-    def compute_adversarial_loss(
-        batch: PerturbedLoss, weight: Tensor, noise: Tensor, is_warm: bool
-    ) -> Tensor:
+    def compute_adversarial_loss(batch: PerturbedLoss, weight: Tensor, noise: Tensor) -> Tensor:
         """Summed over the batch's outputs."""
-        nonlocal attack
-        moves, budget_used = like.new_zeros(1, *batch.shape), like.new_zeros(())
-        with evaluation_mode(model):
-            if training.transport_penalty is not None:
+        attack = Perturbation.from_shifts(like.new_zeros(batch.shape))
+        penalty_term = like.new_zeros(())
+        with attack_mode(model):
+            if has_budget:
+                adversary = LineAdversary(batch.compute_losses, weight, limits)
+                attack = adversary.attack(batch.shape, noise, ascent_step_count)
+            elif training.transport_penalty is not None:
                 multipliers = penalty[batch.outputs]
-                moves = compute_penalized_shifts(
-                    batch.compute_losses, moves[0], multipliers, limits.epsilon, PENALTY_STEP_COUNT
-                )[None]
-                budget_used = multipliers @ (moves[0].square().sum(-1) @ weight)
-            elif limits.rho > 0:
-                adversary = GradientAdversary(batch.compute_losses, weight, limits)
-                if is_warm and attack is not None:
-                    attack = adversary.ascend(attack, 1.0)
-                else:
-                    attack = adversary.attack(batch.shape, lambda: noise, ascent_step_count)
-                moves = attack.stack_moves()
-        return (batch.compute_losses(moves) @ weight).mean(0).sum() - budget_used
+                shifts = compute_penalized_shifts(
+                    batch.compute_losses,
+                    attack.moves[0],
+                    multipliers,
+                    limits.epsilon,
+                    PENALTY_STEP_COUNT,
+                )
+                attack = Perturbation.from_shifts(shifts)
+                penalty_term = multipliers @ (shifts.square().sum(-1) @ weight)
+        losses = batch.compute_losses(attack.moves) * attack.probabilities
+        return (losses @ weight).sum() - penalty_term
 
-    def take_step(inputs: list[Tensor], is_warm: bool) -> Tensor:
+    def take_step(inputs: list[Tensor], _: None) -> Tensor:
         index, weight, noise = inputs
         batch, total = task.select_rows(index), like.new_zeros(())
         optimizer.zero_grad()
         for part in batch.split_outputs():
-            loss = compute_adversarial_loss(part, weight, noise, is_warm) / batch.shape[0]
+            loss = compute_adversarial_loss(part, weight, noise) / batch.shape[0]
             loss.backward()
             total = total + loss.detach()
         optimizer.step()
         return total
 
-    # A resumed attack is Python state, and so may be anything in a user's own classes or hooks.
-    can_capture = not resumes and (training.module is None or is_standard_module(model))
+    # A user's own classes or hooks may change Python state, which a graph would not replay.
+    can_capture = training.module is None or is_standard_module(model)
     captured_step = CapturedStep(take_step, optimizer, can_capture)
 
     def run_step(step_count: int) -> Tensor:
         index, weight = next(batches)
-        shape = (len(index), task.shape[2]) if has_spread else (0,)
+        shape = (len(index), task.shape[2]) if has_budget else (0,)
         noise = torch.randn(shape, generator=generator, dtype=like.dtype, device="cpu")
-        inputs = [index, weight, noise.to(like.device, non_blocking=True)]
-        return captured_step(inputs, resumes and step_count > _COLD_START_STEP_COUNT)
+        return captured_step([index, weight, noise.to(like.device, non_blocking=True)], None)
 
     curve, n_iter = _training.run_training_loop(run_step, [optimizer], schedule)
     _training.warn_if_not_converged(curve, n_steps, planned)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from skot._arrays import Array
-from skot._modules import copy_module, evaluation_mode
+from skot._modules import NO_GRADIENT_MESSAGE, attack_mode, copy_module, depends_on
 from skot.robust.neural.modules import NetworkModel
 from skot.robust.problem import RobustProblem
 from skot.robust.settings import UserModule
@@ -42,7 +42,7 @@ def build_user_module(module: UserModule, problem: RobustProblem, rows: Tensor) 
             f"(n_features, n_outputs) that returns one; got {model!r}."
         )
     model = copy_module(model).cpu().float()
-    with evaluation_mode(model):
+    with attack_mode(model):
         _check_module(model, problem, rows)
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()  # fused Adam ignores strides
@@ -133,9 +133,9 @@ def _describe_structure(model: nn.Module) -> list[object]:
 
 
 def _check_module(model: nn.Module, problem: RobustProblem, rows: Tensor) -> None:
-    rows = rows.clone().requires_grad_()
+    rows = rows.clone().requires_grad_().clone()
     try:
-        output = model(rows.clone())  # an in-place layer cannot modify a leaf
+        output = model(rows.clone())  # an in-place layer may modify its input
     except RuntimeError as error:
         raise ValueError(f"module fails on rows of {rows.shape[1]} features: {error}") from error
     shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
@@ -144,6 +144,8 @@ def _check_module(model: nn.Module, problem: RobustProblem, rows: Tensor) -> Non
             f"module has the wrong output shape: for {len(rows)} rows it gave {shape}, "
             f"expected ({len(rows)}, {problem.n_outputs})."
         )
+    if (output != output[0]).any() and not depends_on(output, rows):
+        raise ValueError(f"The output of module {NO_GRADIENT_MESSAGE}")
     (gradient,) = torch.autograd.grad(output.sum(), rows, materialize_grads=True)
     if invalid_count := int((~gradient.isfinite()).any(1).sum()):
         raise ValueError(
