@@ -25,7 +25,7 @@ SIGMAS, COPY_COUNT, SPLIT_COUNT, TRAIN_SIZE, QUANTILE = (0.5, 1.0), 20, 3, 400, 
 
 def iter_problems(directory):
     air, wine, spam = (load_table(directory, name) for name in ("air", "wine", "spam"))
-    yield "air: rural site", "log_loss", air["Y"], air["X"][:, 12] > air["X"][:, 12].mean()
+    yield "air: urban site", "log_loss", air["Y"], air["X"][:, 14] > air["X"][:, 14].mean()
     yield "wine: color", "log_loss", wine["X"], wine["group"]
     yield "spam", "log_loss", np.log(spam["X"] + 0.1), spam["y"]
     for name in "power-plant", "concrete":

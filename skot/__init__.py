@@ -2,13 +2,13 @@
 
 from skot import datasets, plot
 from skot.comparison import compare_samples
+from skot.regression.estimator import TransportRegressor
+from skot.regression.region import PredictionRegion
 from skot.robust.estimators.classifier import PerturbedMartingaleDROClassifier
 from skot.robust.estimators.cv import PerturbedMartingaleDROClassifierCV, PerturbedMartingaleDROCV
 from skot.robust.estimators.regressors import MartingaleDRORegressor, PerturbedMartingaleDRO
 from skot.robust.evaluation.risk import make_robust_scorer, worst_case_distribution, worst_case_risk
 from skot.transport.estimator import ICNNTransport
-from skot.transport.regressor.estimator import TransportRegressor
-from skot.transport.regressor.region import PredictionRegion
 from skot.transport.scorer import make_transport_scorer
 
 __version__ = "0.3.0"

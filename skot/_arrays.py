@@ -3,18 +3,28 @@
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+_T = TypeVar("_T")
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Array | csr_array
 UserData: TypeAlias = Any  # an array, a list, a DataFrame, a sparse matrix or None, not yet checked
 
 TINY_NORM = 1e-150  # about the least length whose square does not underflow
 _CHUNK_ENTRIES = 2**19  # temporaries of this size stay in the processor's cache
+
+
+class Split(NamedTuple, Generic[_T]):
+    """A sample's rows: all of them, those to train on, and those to select a network by."""
+
+    all_rows: _T
+    training: _T
+    validation: _T
+    validation_fraction: float
 
 
 def compute_norm(vector: Array) -> float:

@@ -39,32 +39,30 @@ _KINDS = {
         "encoder gradient source target matching landing nominal",
     ),
     "layout": _Kind(
-        "skot.transport.data.columns:Layout",
+        "skot._table.layout:Layout",
         "n_features names positions levels kinds labels has_target_labels nan_columns",
     ),
     "regression": _Kind(
-        "skot.transport.regressor.model:RegressionModel",
+        "skot.regression.model:RegressionModel",
         "encoder blend estimator scale_model distribution",
     ),
-    "features": _Kind(
-        "skot.transport.regressor.features:FeatureEncoder", "layout mean std nan_columns"
-    ),
+    "features": _Kind("skot.regression.features:FeatureEncoder", "layout mean std nan_columns"),
     "blend": _Kind(
-        "skot.transport.regressor.mean:BlendedMean",
+        "skot.regression.mean:BlendedMean",
         "linear forests boosters networks coef center scale",
     ),
-    "fold networks": _Kind("skot.transport.regressor.network:FoldNetworks", "weights biases"),
-    "scale": _Kind("skot.transport.regressor.distribution:ScaleModel", "line forests power unit"),
+    "fold networks": _Kind("skot.regression.network:FoldNetworks", "weights biases"),
+    "scale": _Kind("skot.regression.distribution:ScaleModel", "line forests power unit"),
     "distribution": _Kind(
-        "skot.transport.regressor.distribution:ResidualDistribution",
+        "skot.regression.distribution:ResidualDistribution",
         "outputs density knots quantiles",
     ),
     "outputs": _Kind(
-        "skot.transport.regressor.outputs:OutputModel", "maps unit bounds is_censored mean_bounds"
+        "skot.regression.outputs:OutputModel", "maps unit bounds is_censored mean_bounds"
     ),
-    "conformal scores": _Kind("skot.transport.regressor.region:ConformalScores", "region interval"),
+    "conformal scores": _Kind("skot.regression.region:ConformalScores", "region interval"),
     "nominal": _Kind(
-        "skot.transport.marginals.nominal:NominalModel", "columns knots center coefs log_floor"
+        "skot.transport.columns.nominal:NominalModel", "columns knots center coefs log_floor"
     ),
     "patterns": _Kind("skot.transport.sampling:RowPatterns", "conditions is_missing weight"),
     "encoder": _Kind(
@@ -77,44 +75,47 @@ _KINDS = {
     "scoring": _Kind("skot.transport.scoring:ScoringState", "pairing term shares"),
     "term": _Kind("skot.transport.scoring:TargetTerm", "conjugates conditions weight"),
     "column maps": _Kind(
-        "skot.transport.marginals.column_maps:ColumnMaps",
+        "skot.transport.columns.column_maps:ColumnMaps",
         "columns curves choice domain tied_columns tie_rule is_gaussian shifts",
     ),
-    "shift": _Kind("skot.transport.marginals.column_maps:LatentShift", "rows coef total direction"),
+    "shift": _Kind("skot.transport.columns.column_maps:LatentShift", "rows coef total direction"),
     "curves": _Kind(
-        "skot.transport.marginals.curves:Curves",
+        "skot.transport.columns.curves:Curves",
         "x y level pieces start stop single_precision depth",
     ),
-    "gradient": _Kind("skot.transport.gradient_map:GradientMap", "frame potential"),
+    "gradient": _Kind("skot.transport.brenier.gradient_map:GradientMap", "frame potential"),
     "frame": _Kind(
-        "skot.transport.coordinates.latent_transform:LatentTransform",
+        "skot.transport.brenier.latent_transform:LatentTransform",
         "source target squared_units deviation",
     ),
     "side": _Kind(
-        "skot.transport.coordinates.latent_transform:AffineTransform",
+        "skot.transport.brenier.latent_transform:AffineTransform",
         "mean trend basis correction log_scale",
     ),
     "correction": _Kind(
-        "skot.transport.coordinates.latent_transform:CategoryTransform", "shift leading rest"
+        "skot.transport.brenier.latent_transform:CategoryTransform", "shift leading rest"
     ),
     "potential": _Kind(
-        "skot.transport.icnn.potential:Potential",
+        "skot.transport.brenier.potential:Potential",
         "layers distances out curvature tilt steering centre stretch",
     ),
     "units": _Kind(
-        "skot.transport.icnn.potential:ICNNLayer", "linear quadratic bias between arity"
+        "skot.transport.brenier.potential:ICNNLayer", "linear quadratic bias between arity"
     ),
     "distances": _Kind(
-        "skot.transport.icnn.potential:Distances", "centres softness power metric to_last to_output"
+        "skot.transport.brenier.potential:Distances",
+        "centres softness power metric to_last to_output",
     ),
-    "steering": _Kind("skot.transport.icnn.potential:ConditioningNetwork", "weight bias read_out"),
+    "steering": _Kind(
+        "skot.transport.brenier.potential:ConditioningNetwork", "weight bias read_out"
+    ),
     "parameters": _Kind(
-        "skot.transport.icnn.parameters:ICNNParameters",
+        "skot.transport.brenier.parameters:ICNNParameters",
         "layers centres log_softness log_to_last log_to_output out factor log_diagonal tilt "
         "steering raw",
     ),
     "unit parameters": _Kind(
-        "skot.transport.icnn.parameters:LayerParameters",
+        "skot.transport.brenier.parameters:LayerParameters",
         "linear quadratic bias between log_sharpness",
     ),
 }

@@ -5,12 +5,12 @@ from sklearn.metrics import euclidean_distances, roc_auc_score
 from sklearn.utils import Bunch
 
 from skot._arrays import Array, UserData, iter_row_slices
+from skot._table.containers import as_table
+from skot._table.labels import learn_labels
+from skot._table.layout import Layout
+from skot._table.sample import Sample, find_unique_conditions
 from skot._validation import Seed, check_weights, draw_seed
-from skot.transport.data.columns import Layout
-from skot.transport.data.labels import learn_labels
-from skot.transport.data.sample import Sample, find_unique_conditions
-from skot.transport.data.tables import as_table
-from skot.transport.marginals.marginal import Marginal
+from skot.transport.columns.marginal import Marginal
 
 _KS_ROWS = 200_000  # a side: each measure uses at most so many, which bounds its time
 _ENERGY_ROWS = 5000

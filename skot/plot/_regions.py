@@ -7,8 +7,8 @@ import numpy as np
 
 from skot._arrays import Array, UserData
 from skot.plot._base import Display
-from skot.transport.regressor.estimator import TransportRegressor
-from skot.transport.regressor.region import read_outputs
+from skot.regression.estimator import TransportRegressor
+from skot.regression.region import read_outputs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

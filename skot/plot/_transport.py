@@ -8,13 +8,13 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from skot._arrays import Array, UserData
+from skot._table.containers import as_table
+from skot._table.layout import Layout
+from skot._table.sample import Sample
 from skot._validation import get_column_labels
 from skot.comparison import learn_layout, read_samples
 from skot.plot._base import COLORS, Display
-from skot.transport.data.columns import Layout
-from skot.transport.data.sample import Sample
-from skot.transport.data.tables import as_table
-from skot.transport.marginals.marginal import Marginal
+from skot.transport.columns.marginal import Marginal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skot import _validation
 from skot._arrays import Array, UserData
 from skot._base import Estimator
+from skot._table.containers import Table, as_table
+from skot._table.output import write_array, write_frame
 from skot._validation import Seed
-from skot.transport.data.output import write_array, write_frame
-from skot.transport.data.tables import Table, as_table
 from skot.transport.inputs import TargetArguments, choose_origin, make_source_sample, read_fit_input
 from skot.transport.settings import (
     Metric,
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from skot.transport.icnn.parameters import ICNNParameters
+    from skot.transport.brenier.parameters import ICNNParameters
+    from skot.transport.fit.matching import TransportFitResult
     from skot.transport.model import TransportMap
-    from skot.transport.postprocessing import TransportFitResult
 
 
 def _has_density(transport: "ICNNTransport") -> bool:
@@ -231,8 +231,8 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
                 )
             arguments = TargetArguments(y, X_target, target_weight, target_groups)
             data = read_fit_input(X, sample_weight, arguments, self.conditions, self.target)
+            from skot.transport.fit.targets import fit_transport_map
             from skot.transport.sampling import RowPatterns
-            from skot.transport.targets import fit_transport_map
 
             self.target_ = data.origin
             start = (None, None) if previous is None else (previous._model_, previous._networks_)

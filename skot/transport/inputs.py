@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.utils import column_or_1d
 
 from skot._arrays import Array, UserData
+from skot._table.containers import Table, as_table, read_condition, sort_labels
+from skot._table.labels import learn_labels, order_labels
+from skot._table.layout import Layout
+from skot._table.sample import Sample
 from skot._validation import check_weights, convert_tensor
-from skot.transport.data.columns import Layout
-from skot.transport.data.labels import learn_labels, order_labels
-from skot.transport.data.sample import Sample
-from skot.transport.data.tables import Table, as_table, read_condition, sort_labels
 
 MAX_FEATURES = 2048
 

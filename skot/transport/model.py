@@ -13,13 +13,14 @@ from torch import Tensor
 
 from skot._arrays import Array, map_rows
 from skot._training import as_tensor, map_tensors
+from skot.transport.brenier.gradient_map import ConjugateResult, GradientMap
+from skot.transport.brenier.latent_transform import AffineTransform
+from skot.transport.columns.column_maps import ColumnMaps
+from skot.transport.columns.imputation import Gaussian
+from skot.transport.columns.inference import integrate_cells, resolve_cells
+from skot.transport.columns.nominal import NominalModel
 from skot.transport.conditions.encoder import Encoder
-from skot.transport.coordinates.latent_transform import AffineTransform, ConditionBatch
-from skot.transport.gradient_map import ConjugateResult, GradientMap
-from skot.transport.marginals.column_maps import ColumnMaps
-from skot.transport.marginals.imputation import Gaussian
-from skot.transport.marginals.inference import integrate_cells, resolve_cells
-from skot.transport.marginals.nominal import NominalModel
+from skot.transport.context import ConditionBatch
 
 INVERSE_TOLERANCE = 1e-9
 DRAW_TOLERANCE = 1e-4  # far below the error of a fitted distribution

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from skot._table.layout import Layout
 from skot._training import iter_tensors, map_tensors
-from skot.transport.data.columns import Layout
-from skot.transport.marginals.column_maps import insert_rows
+from skot.transport.columns.column_maps import insert_rows
 from skot.transport.model import TransportMap
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from skot._arrays import Array, UserData, iter_row_slices
-from skot.transport.data.columns import Layout
-from skot.transport.data.sample import Sample, find_unique_conditions
-from skot.transport.data.tables import Condition, Table
+from skot._table.containers import Condition, Table
+from skot._table.layout import Layout
+from skot._table.sample import Sample, find_unique_conditions
 from skot.transport.model import DRAW_TOLERANCE, TransportMap
 
 _MAX_ROW_COUNT = 20_000

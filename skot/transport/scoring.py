@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from skot._arrays import Array
+from skot._table.layout import Layout
+from skot._table.sample import Sample, split_rows
+from skot.transport.brenier.latent_transform import AffineTransform
 from skot.transport.conditions.pairing import Pairing
 from skot.transport.conditions.proportions import GroupProportions
-from skot.transport.coordinates.latent_transform import AffineTransform, ConditionBatch
-from skot.transport.data.columns import Layout
-from skot.transport.data.sample import Sample, split_rows
+from skot.transport.context import ConditionBatch
+from skot.transport.fit.stages import MapTrainingResult
 from skot.transport.inputs import Origin, TargetArguments, make_target_sample
-from skot.transport.map_training import MapTrainingResult
 from skot.transport.model import TransportMap
 
 MAX_REPORT_ROWS = 200_000  # estimate a cost to about 0.3%

@@ -5,27 +5,12 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from skot._arrays import UserData
 from skot._validation import Seed, check_layer_sizes, draw_seed
+from skot.transport.brenier.options import PotentialTrainingOptions
 
 if TYPE_CHECKING:
     import torch
 
 Metric: TypeAlias = Literal["euclidean", "standardized", "rank"]
-
-
-@dataclass(frozen=True)
-class PotentialTrainingOptions:
-    solver: Literal["semidual", "minimax"] = "semidual"
-    widths: tuple[int, ...] | Literal["auto"] = "auto"
-    max_iter: int | Literal["auto"] = "auto"
-    batch_size: int | Literal["auto"] = "auto"
-    learning_rate: float | Literal["auto"] = "auto"
-    n_inner: int = 4
-    convexity_penalty: float = 0.1
-    device: "str | torch.device" = "cpu"
-    verbose: bool = False
-    step_count_fraction: float = (
-        1.0  # the fraction of the steps to take; 0 for the affine map alone
-    )
 
 
 @dataclass(frozen=True)

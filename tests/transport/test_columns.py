@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from skot import compare_samples
-from skot.transport.marginals.imputation import draw_truncated_normal
+from skot.transport.columns.imputation import draw_truncated_normal
 from tests.transport.maps import draw_normal, fit_transport
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter")

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from skot.transport.data.replicates import find_replicate_groups
+from skot._table.replicates import find_replicate_groups
 from tests.transport.maps import draw_normal, fit_transport
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter")

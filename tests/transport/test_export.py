@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from skot import PerturbedMartingaleDRO, PerturbedMartingaleDROClassifier
 from skot._device import CapturedStep
 from skot._training import make_adam
-from skot.transport.solvers import training
+from skot.transport.brenier import training
 from tests.transport.maps import draw_normal, fit_transport
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter", "ignore:`torch.jit")
@@ -71,7 +71,7 @@ def test_exported_module_equals_transform_in_onnxruntime(problem, request, monke
     import onnxruntime
 
     # Each bisection adds the same operations to the graph, and seconds to its conversion.
-    monkeypatch.setattr("skot.transport.marginals.column_maps._BISECTION_COUNT", 2)
+    monkeypatch.setattr("skot.transport.columns.column_maps._BISECTION_COUNT", 2)
     transport, rows, _ = problem
     expected = transport.transform(rows)
     program = torch.export.export(

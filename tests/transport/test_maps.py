@@ -8,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skot import ICNNTransport
 from skot.datasets import make_checkerboard, make_known_map
-from skot.transport.icnn import conjugate
+from skot.transport.brenier import conjugate
 from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
 
 SOURCE, TARGET, TRUE_MAP = make_known_map(2000, random_state=0)
@@ -201,6 +201,6 @@ def test_jump_is_softened_to_a_lower_error(monkeypatch):
 
     X, other, new = draw_normal(3, 2000, 2, seed=0)
     softened = fit_transport(X, apply_jump(other)).transform(new)
-    monkeypatch.setattr("skot.transport.solvers.training.soften_jumps", lambda g, problem: g)
+    monkeypatch.setattr("skot.transport.brenier.training.soften_jumps", lambda g, problem: g)
     sharp = fit_transport(X, apply_jump(other)).transform(new)
     assert compute_l2_uvp(softened, apply_jump(new)) < 0.95 * compute_l2_uvp(sharp, apply_jump(new))

@@ -6,10 +6,10 @@ import torch
 from numpy.testing import assert_allclose
 
 from skot._training import iter_tensors
-from skot.transport.icnn import conjugate
-from skot.transport.icnn.parameters import Architecture, ICNNParameters, PotentialParametrization
-from skot.transport.icnn.potential import STRONG_CONVEXITY, Potential
-from skot.transport.solvers.minimax import compute_minimization_gaps
+from skot.transport.brenier import conjugate
+from skot.transport.brenier.minimax import compute_minimization_gaps
+from skot.transport.brenier.parameters import Architecture, ICNNParameters, PotentialParametrization
+from skot.transport.brenier.potential import STRONG_CONVEXITY, Potential
 
 COORDINATE_SCALE = torch.ones(3, 1, dtype=torch.float64)
 SHAPES = {

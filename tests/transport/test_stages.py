@@ -6,13 +6,13 @@ import torch
 from numpy.testing import assert_allclose
 
 from skot._gaussian import Covariances, choose_shrinkage, compute_gaussian_map, shrink_covariances
+from skot._table.duplicates import canonicalize_sample
+from skot._table.layout import Layout
+from skot._table.sample import Sample
+from skot.transport.brenier.batches import iter_stratified_rows
+from skot.transport.brenier.checkpoints import Checkpoint, EarlyStopping, SemiDualTerms
+from skot.transport.brenier.problem import LatentSample
 from skot.transport.conditions.pairing import pair_samples
-from skot.transport.data.columns import Layout
-from skot.transport.data.duplicates import canonicalize_sample
-from skot.transport.data.sample import Sample
-from skot.transport.solvers.batches import iter_stratified_rows
-from skot.transport.solvers.checkpoints import Checkpoint, EarlyStopping, SemiDualTerms
-from skot.transport.solvers.problem import LatentSample
 from tests.transport.maps import draw_normal
 
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from skot import compare_samples
-from skot.transport.coordinates.latent_transform import ConditionBatch
-from skot.transport.marginals.column_maps import ColumnMaps
-from skot.transport.marginals.curves import Knots
-from skot.transport.marginals.marginal import Domain
+from skot.transport.columns.column_maps import ColumnMaps
+from skot.transport.columns.curves import Knots
+from skot.transport.columns.marginal import Domain
+from skot.transport.context import ConditionBatch
 from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
 
 METRICS = ["euclidean", "standardized", "rank"]

@@ -13,10 +13,10 @@ from scipy.special import digamma, gammainc, ndtri, polygamma
 
 from skot._arrays import Array
 from skot._gaussian import compute_gaussian_map
+from skot._table.sample import Sample, compute_effective_size, group_row_indices
 from skot._training import as_tensor
+from skot.transport.brenier.latent_transform import CategoryTransform
 from skot.transport.conditions.effects import compute_reliability
-from skot.transport.coordinates.latent_transform import CategoryTransform
-from skot.transport.data.sample import Sample, compute_effective_size, group_row_indices
 
 _MAX_LEADING = 64  # coordinates get a full matrix, which each point must fetch
 _MAX_ENTRIES = 2**22  # in all categories' matrices

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from skot._arrays import Array, compute_column_means
+from skot._table.layout import MAX_CATEGORIES
+from skot._table.sample import Sample
 from skot.transport.conditions.encoder import EncodedConditions, Encoder
-from skot.transport.data.columns import MAX_CATEGORIES
-from skot.transport.data.sample import Sample
 
 _EVIDENCE_ITERATIONS = 10
 _MIN_PENALTY, _MAX_PENALTY = 1e-6, 1e6  # in rows

@@ -11,11 +11,11 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from skot._arrays import Array, iter_row_slices
+from skot._table.containers import Table
+from skot._table.layout import Layout
+from skot._table.sample import Sample, find_unique_conditions
 from skot._training import as_tensor, search_range
-from skot.transport.coordinates.latent_transform import ConditionBatch
-from skot.transport.data.columns import Layout
-from skot.transport.data.sample import Sample, find_unique_conditions
-from skot.transport.data.tables import Table
+from skot.transport.context import ConditionBatch
 
 # The features' shapes are part of the saved format. Each is of size 2.
 _BUMP_WIDTH = 1.5  # twice a bump's variance, in knots squared: neighbours overlap by half

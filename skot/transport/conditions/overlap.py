@@ -6,9 +6,9 @@ The semi-dual is bounded only when the two samples share that distribution.
 import numpy as np
 
 from skot._arrays import Array, map_rows
+from skot._table.layout import MAX_CATEGORIES
+from skot._table.sample import Sample, find_unique_conditions
 from skot.transport.conditions.encoder import Encoder
-from skot.transport.data.columns import MAX_CATEGORIES
-from skot.transport.data.sample import Sample, find_unique_conditions
 
 _COPIED_ROWS, _COPIED_ENTRIES = 400_000, 2**24  # at most, which bounds time and memory
 _CONTINUOUS_COPIES = 8  # of each row, under conditions of too many values to take each

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from skot._arrays import Array
+from skot._table.layout import Layout, Levels
+from skot._table.sample import Sample, compute_effective_size, find_unique_conditions
 from skot.transport.conditions.overlap import apply_overlap_weights, broadcast_over_conditions
-from skot.transport.data.columns import Layout, Levels
-from skot.transport.data.sample import Sample, compute_effective_size, find_unique_conditions
 
 _COPIES_PER_ROW = 8  # this many copies under other conditions teach about as much as a new row
 

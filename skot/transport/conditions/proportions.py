@@ -14,9 +14,9 @@ from scipy.special import softmax
 from sklearn.metrics import euclidean_distances, pairwise_distances_argmin
 
 from skot._arrays import Array, find_distinct_rows
+from skot._table.sample import Sample, group_row_indices
 from skot.transport.conditions.encoder import Encoder
 from skot.transport.conditions.pairing import Pair
-from skot.transport.data.sample import Sample, group_row_indices
 
 _SOURCE_ROWS, _TARGET_ROWS = 5000, 3000  # estimate a fraction to about a point
 _ENTROPIC_REGULARIZATION = 0.01  # the entropic strength, as a fraction of the mean cost

@@ -1,0 +1,1 @@
+"""The user's tables as float arrays, and back: dtypes, labels, duplicates and folds. No torch."""

@@ -1,0 +1,60 @@
+"""One form for a sample, whatever its order, its weights' scale, and its repeated rows.
+
+A weight means so many repeats, so equal rows are merged first. But a heavy point mass is known
+precisely, and does not make the rest of the sample smaller. So it is then dealt out again as
+rows of ordinary weight, which count in the sample's size and can be held out one by one.
+"""
+
+import numpy as np
+
+from skot._arrays import Array, find_common_divisor, find_distinct_rows
+from skot._table.sample import Sample
+
+_HEAVY_WEIGHT = 30  # times the median weight; ordinary importance weights seldom reach it
+_FEW_HEAVY = 10  # rows, which are point masses however little weight the others hold
+_MIN_LIGHT_FRACTION = 0.25  # with less, the many heavy rows are the sample itself
+_MAX_COPIES = 50_000  # unless the distinct rows are more
+
+
+def canonicalize_sample(sample: Sample, by_rank: bool = False) -> Sample:
+    """Rows of positive weight, shuffled. The order `by_rank` survives any increasing change."""
+    tables = sample.values, sample.conditions, sample.label[:, None]
+    index, weight = find_distinct_rows(sample.weight, *tables)
+    if by_rank:
+        order = np.lexsort(np.hstack([table[index] for table in tables]).T)
+        index, weight = index[order], weight[order]
+
+    if weight.min() == weight.max():
+        weight = np.broadcast_to(1 / len(index), len(index))  # a view, which takes no memory
+    else:
+        weight = weight / weight.sum()
+        copies = _count_copies(sample.values, index, weight)
+        index, weight = np.repeat(index, copies), np.repeat(weight / copies, copies)
+        np.random.default_rng(0).shuffle(weight)
+    np.random.default_rng(0).shuffle(index)
+    result = Sample.from_arrays(sample.values[index], sample.conditions[index], weight)
+    # Zeros that are never written take no memory.
+    label = sample.label[index] if sample.label.any() else result.label
+    return result._replace(label=label, validation=sample.validation[index])
+
+
+def _count_copies(values: Array, index: Array, weight: Array) -> Array:
+    """How many rows each distinct row stands for."""
+    unit = find_common_divisor(weight) if _has_chance_duplicates(values, index) else None
+    if unit is not None:
+        counts = weight / unit
+    else:
+        is_heavy = weight > _HEAVY_WEIGHT * np.median(weight)
+        light = weight[~is_heavy]
+        if is_heavy.sum() > _FEW_HEAVY and light.sum() < _MIN_LIGHT_FRACTION:
+            return np.ones(len(weight), int)
+        counts = np.where(is_heavy, weight * light.sum() / (light @ light), 1)
+    excess = max(1, counts.sum() / max(_MAX_COPIES, 2 * len(weight)))
+    return np.maximum(np.round(counts / excess), 1).astype(int)
+
+
+def _has_chance_duplicates(values: Array, index: Array) -> bool:
+    """Whether independent rows would often be equal: in one column, or in tied ones."""
+    if values.shape[1] == 1:
+        return True
+    return all(len(np.unique(column[index])) <= max(2, len(index) / 2) for column in values.T)

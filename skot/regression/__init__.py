@@ -1,0 +1,1 @@
+"""TransportRegressor: a mean, a scale, and a transport density of the residual."""

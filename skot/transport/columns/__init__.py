@@ -1,0 +1,1 @@
+"""A column and its latent variable: supports, curves, ties and missing cells."""

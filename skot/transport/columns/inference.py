@@ -1,0 +1,100 @@
+"""Rows with tied or missing cells: a latent point for each, and the integral of a density."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from scipy.stats import qmc
+from torch import Tensor
+
+from skot._training import as_tensor
+from skot.transport.columns.column_maps import MIDDLE, Cells, ColumnMaps
+from skot.transport.columns.imputation import Gaussian, sweep_cells
+from skot.transport.context import ConditionBatch
+
+_MEDIAN_SWEEPS = 2
+_DRAW_COUNT = 24  # for each row, in the integral of a density
+_NARROW_INTERVAL = 0.2  # in conditional standard deviations: the midpoint rule is then accurate
+_PROPOSAL_WIDTH = 1.4  # a sweep's conditional distributions are narrower than the joint one
+
+
+def resolve_cells(
+    maps: ColumnMaps,
+    y: Tensor,
+    context: ConditionBatch,
+    get_gaussian: Callable[[], Gaussian],
+    nan_columns: list[int] | None = None,
+) -> Tensor:
+    """Return a latent point for each row. A missing cell gets its conditional median."""
+    if nan_columns is None:
+        nan_columns = y.isnan().any(1).nonzero()[:, 0].tolist()
+    tied_columns = maps.tied_columns if maps.is_gaussian else []
+    if not (nan_columns or tied_columns):
+        return maps.invert(y, context)
+    gaussian, is_missing = get_gaussian(), y != y
+    cells = maps.locate_cells(
+        torch.where(is_missing, 0.0, y), context, with_intervals=bool(tied_columns)
+    )
+    columns = sorted({*nan_columns, *tied_columns})
+    cells = _find_medians(_open_cells(cells, is_missing, gaussian), gaussian, columns)
+    if maps.tie_rule == MIDDLE:
+        return cells.point
+    return sweep_cells(cells, gaussian, columns)[0]
+
+
+def integrate_cells(
+    maps: ColumnMaps,
+    y: Tensor,
+    context: ConditionBatch,
+    get_gaussian: Callable[[], Gaussian],
+    compute_log_density: Callable[[Tensor, ConditionBatch], Tensor],
+) -> Tensor:
+    """Return each row's log-density: the latent one, integrated over the row's intervals."""
+    is_missing = y.isnan()
+    y = y.masked_fill(is_missing, 0.0)
+    cells = maps.locate_cells(y, context)
+    log_units, is_impossible = maps.compute_log_units(y, cells, context.category)
+    log_unit = log_units.masked_fill(is_missing, 0.0).sum(0)
+    is_unknown = is_missing | is_impossible
+    columns = (is_unknown | (cells.upper > cells.lower)).any(1).nonzero()[:, 0].tolist()
+    if not columns:
+        return log_unit + compute_log_density(cells.point, context)
+
+    gaussian = get_gaussian()
+    cells = _find_medians(_open_cells(cells, is_unknown, gaussian), gaussian, columns)
+    mean, precision = gaussian.mean.expand_as(y), gaussian.precision / _PROPOSAL_WIDTH**2
+    width = (cells.upper - cells.lower) * gaussian.precision.diagonal()[:, None].sqrt()
+    is_wide = (width > _NARROW_INTERVAL).any(0)
+
+    def compute_log_weight(points: Tensor, position: Tensor) -> Tensor:
+        part = Cells(*(tensor[:, points] for tensor in cells))._replace(position=position[:, None])
+        drawn, log_proposal = sweep_cells(part, Gaussian(mean[:, points], precision), columns)
+        return compute_log_density(drawn, context.select_points(points)) - log_proposal
+
+    if not is_wide.all():
+        log_unit[~is_wide] += compute_log_weight(~is_wide, torch.full_like(y[:, 0], 0.5))
+    if is_wide.any():
+        # A Latin hypercube, so that the draws of each column are stratified.
+        design = qmc.LatinHypercube(len(y), scramble=False, seed=0).random(_DRAW_COUNT)
+        log_weights = [compute_log_weight(is_wide, position) for position in as_tensor(design, y)]
+        log_unit[is_wide] += torch.stack(log_weights).logsumexp(0) - math.log(_DRAW_COUNT)
+    return log_unit
+
+
+def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: Gaussian) -> Cells:
+    """Give the unknown cells the whole line."""
+    return Cells(
+        torch.where(is_unknown, gaussian.mean, cells.point),
+        torch.where(is_unknown, -torch.inf, cells.lower.detach()),
+        torch.where(is_unknown, torch.inf, cells.upper.detach()),
+        torch.where(is_unknown, 0.5, cells.position),
+    )
+
+
+def _find_medians(cells: Cells, gaussian: Gaussian, columns: list[int]) -> Cells:
+    middle = torch.full_like(cells.point, 0.5)
+    for _ in range(_MEDIAN_SWEEPS):
+        cells = cells._replace(
+            point=sweep_cells(cells._replace(position=middle), gaussian, columns)[0]
+        )
+    return cells

@@ -1,1 +1,0 @@
-"""Changes of coordinates that leave the network little to learn."""

@@ -1,1 +1,0 @@
-"""From the user's tables to two weighted samples."""

@@ -1,0 +1,1 @@
+"""One fit function for each kind of target, and the stages that they share."""

@@ -1,0 +1,209 @@
+"""The Wasserstein barycenter: the one distribution that all conditions reach with least movement.
+
+It is the fixed point of Álvarez-Esteban, del Barrio, Cuesta-Albertos and Matrán (2016): fit the
+maps onto a guess, and replace each of its rows by the weighted mean of its inverse images. The
+pooled rows are no good first guess, since they keep a mode for each batch. So the first rounds
+use Gaussian maps alone, and the groups that those align become the guess.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from skot._arrays import Array
+from skot._table.duplicates import canonicalize_sample
+from skot._table.layout import Layout
+from skot._table.sample import Sample, find_unique_conditions, group_row_indices
+from skot._training import draw_systematic_sample
+from skot.transport.columns.column_maps import ROW_HASH
+from skot.transport.columns.marginal import Marginal, Support
+from skot.transport.columns.metric import compute_pooled_std
+from skot.transport.columns.outliers import remove_outliers
+from skot.transport.conditions.proportions import cluster_sample
+from skot.transport.context import ConditionBatch
+from skot.transport.fit.stages import (
+    MapTrainingResult,
+    TransportTarget,
+    WarmStartState,
+    learn_map,
+)
+from skot.transport.inputs import TargetSample
+from skot.transport.settings import TransportSettings
+
+_MAX_ROWS = 50_000  # stand for the barycenter
+_N_GAUSSIAN_ROUNDS, _N_NETWORK_ROUNDS = 2, 2
+_ROUND_STEP_FRACTION = 0.5  # of a plain fit's steps
+_MAX_CELLS = 24  # of the conditions are inverted for each row; more are sampled evenly
+_MIN_CELL_ROWS = 20  # for a value of the conditions to have its own quantiles
+_TOLERANCE = 1e-3
+
+
+def find_barycenter(
+    source: Sample,
+    layout: Layout,
+    settings: TransportSettings,
+    start: WarmStartState | None,
+    make_target: Callable[[TargetSample], TransportTarget],
+) -> MapTrainingResult:
+    """Iterate towards the barycenter, and return the map onto the last iterate."""
+    if not layout.positions:
+        raise ValueError(
+            'target="barycenter" needs conditions, the columns that hold each row\'s batch or '
+            "group; got conditions=None."
+        )
+    source = canonicalize_sample(source, by_rank=settings.metric == "rank")
+    if settings.metric != "rank":
+        source = remove_outliers([source], layout)[0].sample
+    pooled = source.subsample_rows(_MAX_ROWS)
+    groups = None
+    if settings.n_clusters is not None:
+        is_scaled = settings.metric in ("standardized", "rank")
+        scale = compute_pooled_std(pooled) if is_scaled else np.ones(len(layout.movable))
+        pooled, centers = cluster_sample(pooled, settings.n_clusters, scale, settings.seed)
+        groups = list[object](range(len(centers)))
+
+    def fit_onto(
+        guess: Array, step_count_fraction: float, start: WarmStartState | None
+    ) -> MapTrainingResult:
+        sample = pooled._replace(values=guess, conditions=0 * pooled.conditions)
+        target = TargetSample(sample, list(range(len(layout.positions))), groups)
+        training = replace(settings.training, step_count_fraction=step_count_fraction)
+        return learn_map(
+            source,
+            make_target(target),
+            layout,
+            replace(settings, n_clusters=None, training=training),
+            start,
+        )
+
+    training_result = fit_onto(pooled.values, 0, None)
+    codes = training_result.pair.layout.recode_conditions(pooled.conditions, layout)
+    guess = training_result.model.forward(pooled.values, codes)
+    for _ in range(_N_GAUSSIAN_ROUNDS):
+        training_result = fit_onto(_compute_mean_preimage(training_result, guess, pooled), 0, None)
+        guess = training_result.model.forward(pooled.values, codes)
+
+    guess = _compute_mean_preimage(training_result, guess, pooled)
+    for _ in range(_N_NETWORK_ROUNDS):
+        training_result = fit_onto(guess, _ROUND_STEP_FRACTION, start)
+        if groups is not None:
+            # A group that one condition holds then stays at its rows, despite the map's error.
+            guess = training_result.model.forward(pooled.values, codes)
+        # A round may end before its network beats the affine map. The next goes on with it.
+        guess, start = _compute_mean_preimage(training_result, guess, pooled), training_result.start
+    return fit_onto(guess, 1, start)
+
+
+def _compute_mean_preimage(
+    training_result: MapTrainingResult, guess: Array, pooled: Sample
+) -> Array:
+    """The next guess. Its rows go with the weights and labels of the pooled rows."""
+    model, source = training_result.model, training_result.source.sample
+    cells, cell = find_unique_conditions(source.conditions)
+    mass: Array = np.bincount(cell, source.weight)
+    is_sampled = len(cells) > _MAX_CELLS
+    cell_rows = group_row_indices(cell, len(cells))
+    if is_sampled:
+        drawn, count = np.unique(draw_systematic_sample(mass, _MAX_CELLS), return_counts=True)
+        cells, mass, cell_rows = cells[drawn], count / _MAX_CELLS, [cell_rows[k] for k in drawn]
+
+    def compute_preimage(y: Tensor, context: ConditionBatch) -> Tensor:
+        working = model.to_target_space(replace(model.target, tie_rule=ROW_HASH), y, context)
+        return model.gradient.inverse(working, context, _TOLERANCE).result
+
+    def convert_to_units(working: Tensor, context: ConditionBatch) -> Tensor:
+        return model.source.forward(working, context.category)
+
+    # With free proportions, a condition has a say in a row as far as it holds that row's group.
+    condition_weights = np.tile(mass[:, None], len(guess))
+    if training_result.proportions is not None:
+        condition_weights *= (
+            training_result.proportions.by_category[model.encoder.find_categories(cells)][
+                :, pooled.label
+            ]
+            + 1e-9
+        )
+    condition_weights /= condition_weights.sum(0)
+
+    mean, quantiles = np.zeros_like(guess), np.zeros_like(guess)
+    levels = (np.arange(len(guess)) + 0.5) / len(guess)
+    averages_quantiles = training_result.metric == "rank" and training_result.proportions is None
+    supports = training_result.source.supports
+    # A mean of tied values is not tied, so those columns take the mean quantile function too.
+    quantile_columns = [
+        j for j, support in enumerate(supports) if averages_quantiles or support.is_tied
+    ]
+    for conditions, fraction, weight, rows in zip(cells, condition_weights, mass, cell_rows):
+        codes = np.broadcast_to(conditions, (len(guess), len(conditions)))
+        working = model.apply_to_rows(compute_preimage, guess, codes)
+        values = model.apply_to_rows(convert_to_units, working, codes)
+        mean += fraction[:, None] * (working if averages_quantiles else values)
+        for j in quantile_columns:
+            if (
+                supports[j].is_tied
+                and len(rows) >= _MIN_CELL_ROWS
+                and training_result.proportions is None
+            ):
+                marginal = Marginal.from_column(source.values[rows, j], source.weight[rows])
+            else:
+                marginal = Marginal.from_column(values[:, j], pooled.weight)
+            quantiles[:, j] += weight * marginal.quantile(levels)
+    if is_sampled and not averages_quantiles and training_result.proportions is None:
+        mean += source.weight @ source.values - pooled.weight @ mean
+
+    for j, support in enumerate(supports):
+        if j in quantile_columns:
+            observed = Marginal.from_column(pooled.values[:, j], pooled.weight)
+            if j in training_result.pair.layout.label_columns:  # labels have no mean
+                quantiles[:, j] = observed.quantile(levels)
+            elif support.is_tied:
+                quantiles[:, j] = _restore_ties(quantiles[:, j], observed, support)
+            order = np.argsort(mean[:, j], kind="stable")
+            level = np.cumsum(pooled.weight[order]) - pooled.weight[order] / 2
+            index = np.minimum((level * len(levels)).astype(int), len(levels) - 1)
+            mean[order, j] = (
+                quantiles[index, j]
+                if support.is_tied
+                else np.interp(level, levels, quantiles[:, j])
+            )
+        if support.domain.is_integer:
+            mean[:, j] = mean[:, j].round()
+        for sign, bound, nearest in (
+            (1, support.domain.lower, support.minimum),
+            (-1, support.domain.upper, support.maximum),
+        ):
+            if np.isfinite(bound):  # spread out, so that no atom forms
+                is_crossed = sign * mean[:, j] < sign * nearest
+                spread = (
+                    0 if support.is_tied or support.domain.is_integer else 1e-3 * mean[:, j].std()
+                )
+                mean[is_crossed, j] = nearest + sign * spread * levels[is_crossed]
+    return mean
+
+
+def _restore_ties(quantiles: Array, observed: Marginal, support: Support) -> Array:
+    """Return a mean quantile function with the column's own kind of values, and the same mean."""
+    levels = (np.arange(len(quantiles)) + 0.5) / len(quantiles)
+    if not support.is_discrete:
+        pooled = observed.quantile(levels)
+        return np.sort(
+            np.where(
+                np.isin(pooled, support.atoms) & np.isin(pooled, support.domain[:2]),
+                pooled,
+                quantiles,
+            )
+        )
+    if support.domain.is_integer and len(observed.values) > 2:
+        below = np.floor(quantiles + 1e-9)
+        above = below + 1
+    else:
+        index = np.clip(np.searchsorted(observed.values, quantiles), 1, len(observed.values) - 1)
+        below, above = observed.values[index - 1], observed.values[index]
+        is_in_gap = (above - below > 2 * support.domain.resolution) & (len(observed.values) > 2)
+        below, above = np.where(is_in_gap, quantiles, (below, above))
+    # Round up the fraction of the rows that keeps the mean.
+    fraction = np.clip((quantiles - below) / np.where(above > below, above - below, 1), 0, 1)
+    is_raised = np.diff(np.floor(np.cumsum(fraction) + 0.5), prepend=0) > 0
+    return np.sort(np.where(is_raised, above, below))

@@ -1,1 +1,0 @@
-"""The input convex neural network, and its convex conjugate."""

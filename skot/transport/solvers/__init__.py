@@ -1,1 +1,0 @@
-"""Training of the potential, in latent coordinates."""
