@@ -39,9 +39,9 @@ def test_risk_equals_the_linear_program_and_is_minimal(rho, epsilon):
     assert model.objective_ == pytest.approx(
         solve_move_program(compute_losses, rho, epsilon), abs=1e-4
     )
-    assert make_model(rho, epsilon, solver="cvxpy").fit(X, y).objective_ == pytest.approx(
-        model.objective_, rel=1e-6
-    )
+    conic = make_model(rho, epsilon, solver="cvxpy").fit(X, y)
+    assert conic.objective_ == pytest.approx(model.objective_, rel=1e-6)
+    assert conic.lambda_ == pytest.approx(model.lambda_, rel=1e-3)
     worst = worst_case_distribution(model, X, y, rho=rho, epsilon=epsilon)
     attained = mean_pinball_loss(
         worst.y, model.predict(worst.X), sample_weight=worst.weight, alpha=0.8
@@ -64,12 +64,10 @@ def test_gap_is_certified(seed, container):
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("seed", [*range(3, 60, 6), 455])
-def test_active_rows_give_the_fit_of_all_rows(seed, container, monkeypatch):
+def test_gap_is_certified_on_many_rows(seed, container):
     X, y, weight, rho, epsilon = make_hard_problem(seed)
     actual = make_model(rho, epsilon).fit(container(X), y, weight)
-    monkeypatch.setattr("skot.robust.linear.scalar.working_set._MIN_ROW_COUNT", np.inf)
-    expected = make_model(rho, epsilon).fit(container(X), y, weight)
-    assert actual.objective_ == pytest.approx(expected.objective_, rel=2e-8)
+    assert actual.dual_gap_ <= 1e-8 * actual.objective_ + 1e-12 * np.abs(y).max()
     risk = worst_case_risk(actual, X, y, rho=rho, epsilon=epsilon, sample_weight=weight)
     assert risk == pytest.approx(actual.objective_, rel=1e-6)
 

@@ -42,11 +42,6 @@ class Box(NamedTuple):
     lower: Tensor
     upper: Tensor
 
-    def mask_gradient(self, gradient: Tensor, move: Tensor | float = 0.0) -> Tensor:
-        """Zero the entries that point out of the box, so that no budget is used on them."""
-        # A clamp takes a fifth of the time of comparisons and a mask.
-        return gradient.clamp(*((bound - move).mul_(_HUGE_SLOPE) for bound in self))
-
 
 class Perturbation(NamedTuple):
     """Each row's moves, and their probabilities given the row."""
@@ -79,45 +74,46 @@ class LineAdversary:
 
     def attack(self, shape: tuple[int, ...], noise: Tensor, step_count: int) -> Perturbation:
         """`noise` holds a standard normal for each row and feature."""
-        direction, slope = self._find_directions(shape, noise, step_count)
+        direction, slope, clean_loss = self._find_directions(shape, noise, step_count)
         # The distances vary at random, so that the model cannot fit them.
         jitter = 2 ** (torch.special.ndtr(noise[:, 0]) - 0.5)
         near, inner, far = self._choose_distances(jitter, slope)
         distances = torch.stack([*near, *inner, *far])
         with torch.no_grad():
-            table = torch.cat(
-                [
-                    self.compute_losses(self._clip(distances[part, ..., None] * direction))
-                    for part in iter_row_slices(len(distances), direction.numel(), min_size=1)
-                ]
-            )
+            columns = [
+                self.compute_losses(self._clip(distances[1:][part, ..., None] * direction))
+                for part in iter_row_slices(len(distances) - 1, 2 * direction.numel(), min_size=1)
+            ]
+        table = torch.cat([clean_loss[None], *columns])
         sizes = [len(near), len(inner), len(far)]
         candidates = self._list_candidates(distances.split(sizes), table.to(slope).split(sizes))
         return self._make_perturbation(self._allocate_budget(candidates), direction, bool(far))
 
     def _find_directions(
         self, shape: tuple[int, ...], noise: Tensor, step_count: int
-    ) -> tuple[Tensor, Tensor]:
-        """Return a unit direction for each row, and the norm of the gradient at the row."""
-        unit, total = math.sqrt(self.limits.rho), self._compute_gradient(noise.new_zeros(shape))
-        slope = _compute_norms(total)
-        total = _normalize(total)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a unit direction for each row, and the gradient's norm and the loss at the row."""
+        unit = math.sqrt(self.limits.rho)
+        # A gradient that points out of the box would use budget on no move.
+        cone = None if self.box is None else [bound * _HUGE_SLOPE for bound in self.box]
+
+        def evaluate_at(move: Tensor) -> tuple[Tensor, Tensor]:
+            loss, gradient = _compute_loss_gradient(self.compute_losses, move)
+            return loss, gradient if cone is None else gradient.clamp_(*cone)
+
+        clean_loss, gradient = evaluate_at(noise.new_zeros(shape))
+        slope, total = _compute_norms(gradient), _normalize(gradient)
         # A row without a gradient starts in a random direction.
-        direction = total + _normalize(noise) * (slope == 0)[..., None]
+        direction = torch.addcmul(total, noise, ((slope == 0) / _compute_norms(noise))[..., None])
         with torch.no_grad():  # the loss may be higher beyond a kink behind the row
             probes = torch.stack([direction, -direction]).mul_(_SIGN_DISTANCE * unit)
             ahead, behind = self.compute_losses(self._clip(probes))
         sign = torch.where(behind > ahead, -1.0, 1.0)[..., None]
-        total, direction = sign * total, sign * direction
+        total, direction = total.mul_(sign), direction.mul_(sign)
         for _ in range(step_count - 1):
-            probe = self._clip(_PROBE_DISTANCE * unit * direction)
-            total = total + _normalize(self._compute_gradient(probe))
+            total += _normalize(evaluate_at(self._clip(_PROBE_DISTANCE * unit * direction))[1])
             direction = _normalize(total)
-        return direction, slope
-
-    def _compute_gradient(self, move: Tensor) -> Tensor:
-        gradient = _compute_loss_gradient(self.compute_losses, move)[1]
-        return gradient if self.box is None else self.box.mask_gradient(gradient)
+        return direction, slope, clean_loss
 
     def _choose_distances(self, jitter: Tensor, slope: Tensor) -> list[list[Tensor]]:
         """Return each row's distances: from zero backward, up to epsilon, and beyond it."""
@@ -216,7 +212,8 @@ class LineAdversary:
         )
 
     def _clip(self, moves: Tensor) -> Tensor:
-        return moves if self.box is None else moves.clamp(*self.box)
+        """Clip to the box, in place."""
+        return moves if self.box is None else moves.clamp_(*self.box)
 
 
 def compute_penalized_shifts(
@@ -237,7 +234,8 @@ def compute_penalized_shifts(
     for _ in range(step_count):
         loss, gradient = _compute_loss_gradient(compute_losses, trial)
         value = loss - penalty[:, None] * _compute_norms(trial) ** 2
-        gradient = gradient if box is None else box.mask_gradient(gradient, trial)
+        if box is not None:
+            gradient = gradient.clamp(*((bound - trial).mul_(_HUGE_SLOPE) for bound in box))
         is_better = (value >= best_value)[..., None]
         length = (_compute_norms(gradient) / (2 * penalty[:, None])).clamp(max=epsilon)
         fixed_point = torch.where(is_better, _normalize(gradient) * length[..., None], fixed_point)

@@ -33,8 +33,8 @@ def solve_quantile_program(
     residual = y / y_unit - (Z @ basis) @ step
     slopes = loss.quantile, loss.quantile - 1
     objective, constraints = weight @ bound, [bound >= p * residual for p in slopes]
-    if limits.rho > 0 and k:  # the variables are s·√rho, λ·rho and α·√rho
-        s, multiplier = cp.Variable(), cp.Variable()
+    s, multiplier = cp.Variable(), cp.Variable()  # s·√rho and λ·rho; alpha is α·√rho
+    if limits.rho > 0 and k:
         alpha = cp.Variable(len(y)) if limits.epsilon < np.inf else 0 * ones
         constraints = [cp.norm(root_rho * basis[:k] @ step) <= s]
         constraints += [
@@ -51,6 +51,8 @@ def solve_quantile_program(
     reference = QuantileSolver(design, SolverOptions(), loss).solve(y, limits)
     gap = max(risk - (reference.risk - reference.gap), 0.0)
     converged = gap <= resolve_auto(stopping.tol, 1e-6) * risk + 1e-9 * y_unit
-    return Solution(
-        design.to_features(coef), risk, gap, reference.multiplier, n_iter, bool(converged)
-    )
+    if multiplier.value is None:  # no adversary
+        slope = np.inf if k else 0.0
+    else:
+        slope = loss.scale * y_unit * float(multiplier.value) / limits.rho
+    return Solution(design.to_features(coef), risk, gap, slope, n_iter, bool(converged))

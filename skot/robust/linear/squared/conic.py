@@ -32,7 +32,7 @@ def solve_cone_program(
     # solution is the origin and the risk, the norm of coef and the columns are all of size 1.
     ridge = design.get_ridge_solver(limits.rho)(weight * y @ Z)
     residual, slope_unit = y - Z @ ridge, compute_norm(ridge[:k])
-    risk_unit = compute_risk_and_multiplier(residual, slope_unit, weight, limits)[0]
+    risk_unit, multiplier = compute_risk_and_multiplier(residual, slope_unit, weight, limits)
     coef, n_iter = ridge, 1
     if risk_unit > 0 and slope_unit > 0:
         y_unit = np.sqrt(risk_unit)
@@ -40,7 +40,7 @@ def solve_cone_program(
         basis = y_unit * np.linalg.inv(np.linalg.cholesky(curvature)).T
         step = cp.Variable(len(ridge))
         x_unit = y_unit / slope_unit
-        problem = _build_program(
+        problem, scaled_multiplier = _build_program(
             residual / y_unit - (Z @ basis / y_unit) @ step,
             ridge[:k] / slope_unit + (basis[:k] / slope_unit) @ step,
             weight,
@@ -48,24 +48,29 @@ def solve_cone_program(
         )
         n_iter = run_cone_solver(problem, limits, stopping)
         coef = ridge + basis @ step.value
+        if limits.rho > 0:
+            multiplier = slope_unit**2 * float(scaled_multiplier.value)
 
     risk, _ = compute_risk_and_multiplier(y - Z @ coef, compute_norm(coef[:k]), weight, limits)
     coef = design.to_features(coef)
     reference = GramSolver(design, SolverOptions()).solve(y, limits, start=coef)
     gap = max(risk - (reference.risk - reference.gap), 0.0)
     converged = gap <= resolve_auto(stopping.tol, 1e-6) * risk + 1e-14 * (weight @ y**2)
-    return Solution(coef, risk, gap, reference.multiplier, n_iter, bool(converged))
+    return Solution(coef, risk, gap, multiplier, n_iter, bool(converged))
 
 
 def _build_program(
     residual: cp.Expression, slopes: cp.Expression, weight: Array, limits: Limits
-) -> cp.Problem:
+) -> tuple[cp.Problem, cp.Expression]:
+    """Return the program, and λ as an expression of its variables."""
     rho, epsilon = limits
     scaled = cp.multiply(np.sqrt(weight), residual)
     if 0 in limits:
-        return cp.Problem(cp.Minimize(cp.sum_squares(scaled) + rho * cp.sum_squares(slopes)))
+        multiplier = cp.sum_squares(slopes)
+        return cp.Problem(cp.Minimize(cp.sum_squares(scaled) + rho * multiplier)), multiplier
     if epsilon**2 * weight.min() >= rho:  # even the whole budget on one row respects epsilon
-        return cp.Problem(cp.Minimize(cp.norm(scaled) + np.sqrt(rho) * cp.norm(slopes)))
+        root = cp.norm(scaled) + np.sqrt(rho) * cp.norm(slopes)
+        return cp.Problem(cp.Minimize(root)), root * cp.norm(slopes) / np.sqrt(rho)
 
     # The variables are λ·rho and ν·epsilon², which keeps them of the size of the risk.
     s, budget = cp.Variable(), cp.Variable()
@@ -79,4 +84,4 @@ def _build_program(
         build_rotated_cone(s * np.ones(len(weight)), fraction, multipliers),
         build_rotated_cone(residual, 1 - rms_shift * fraction, loss),
     ]
-    return cp.Problem(cp.Minimize(budget + weight @ (loss + cap)), constraints)
+    return cp.Problem(cp.Minimize(budget + weight @ (loss + cap)), constraints), budget / rho
