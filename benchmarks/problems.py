@@ -56,6 +56,15 @@ def load_table(directory, name):
         return dict(stored)
 
 
+def load_cells(directory):
+    """Blood cells' counts, scaled to 10,000 a cell and log1p, and whether each is stimulated."""
+    data = load_table(directory, "kang")
+    counts = sparse.csr_array((data["data"] * 1.0, data["indices"].astype(int), data["indptr"]))
+    return sparse.csr_array(counts * (1e4 / counts.sum(1))[:, None]).log1p(), data[
+        "is_stimulated"
+    ] > 0
+
+
 def load_text_messages(directory):
     data = load_table(directory, "sms")
     counts = sparse.csr_array((data["data"].astype(float), data["indices"], data["indptr"]))

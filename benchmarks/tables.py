@@ -1,6 +1,7 @@
 """ICNNTransport on real tables, beside the tools that their fields use.
 
 python -m benchmarks.tables {values,climate,density,pipeline,wide} DIRECTORY
+python -m benchmarks.tables pairs DIRECTORY CYTOMETRY_DIRECTORY
 """
 
 import sys
@@ -16,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import QuantileTransformer, StandardScaler
 
 from benchmarks.measure import print_header, print_row, profile_call, time_call
+from benchmarks.pairs import compare_pairs
 from benchmarks.peers import run_peer
 from benchmarks.problems import (
     compute_energy_distance,
@@ -53,6 +55,10 @@ def run_values(directory):
             max(stats.ks_2samp(moved, target[1::2], method="asymp").statistic),
             elapsed,
         )
+
+
+def run_pairs(*arguments):
+    compare_pairs(*arguments)
 
 
 def run_climate(directory):
@@ -180,4 +186,4 @@ def run_wide(directory):
 
 if __name__ == "__main__":
     ICNNTransport().fit(np.eye(3), X_target=np.eye(3))  # loads torch
-    globals()[f"run_{sys.argv[1]}"](sys.argv[2])
+    globals()[f"run_{sys.argv[1]}"](*sys.argv[2:])

@@ -32,6 +32,10 @@ def compute_norm(vector: Array) -> float:
     return math.sqrt(vector @ vector)
 
 
+def has_nan(X: Array) -> bool:
+    return bool(np.isnan(X.min()))
+
+
 def to_dense(X: Matrix) -> Array:
     return X if isinstance(X, np.ndarray) else X.toarray()
 

@@ -6,7 +6,7 @@ from sklearn.utils import Bunch
 
 from skot._arrays import Array, UserData, iter_row_slices
 from skot._table.containers import as_table
-from skot._table.labels import learn_labels
+from skot._table.labels import learn_columns
 from skot._table.layout import Layout
 from skot._table.sample import Sample, find_unique_conditions
 from skot._validation import Seed, check_weights, draw_seed
@@ -111,7 +111,7 @@ def read_samples(
 def learn_layout(*tables: UserData) -> Layout:
     """Return the layout of the first table, with the labels of all."""
     checked = [as_table(table, name) for table, name in zip(tables, "ABC")]
-    return learn_labels(Layout.from_table(checked[0], None), checked, "A")
+    return learn_columns(Layout.from_table(checked[0], None), checked, "A")
 
 
 def _unify_precision(a: Array, b: Array) -> tuple[Array, Array]:

@@ -23,7 +23,10 @@ def dask():
 
 def test_dask_gives_the_serial_results(dask):
     robust = skot.make_robust_scorer(rho=0.1, epsilon=0.2)
-    transport, to_target = skot.ICNNTransport(random_state=0), skot.make_transport_scorer(X**3)
+    transport, to_target = (
+        skot.ICNNTransport(max_iter=8, random_state=0),
+        skot.make_transport_scorer(X**3),
+    )
     for search, fit_params in [
         (skot.PerturbedMartingaleDROCV(), {}),
         (GridSearchCV(skot.PerturbedMartingaleDRO(), {"rho": [0.01, 1]}, scoring=robust), {}),
@@ -51,6 +54,6 @@ def test_workers_limit_their_thread_count(monkeypatch):
         return max(torch.get_num_threads(), *(pool["num_threads"] for pool in threadpool_info()))
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    model = skot.PerturbedMartingaleDRO(solver="torch")
+    model = skot.PerturbedMartingaleDRO(solver="torch", max_iter=8)
     actual = cross_validate(model, X, y, cv=2, scoring=count_threads, n_jobs=2)["test_score"]
     assert actual.max() <= max(joblib.cpu_count() // 2, 1)

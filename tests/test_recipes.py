@@ -17,7 +17,7 @@ from skot import (
 )
 from skot.datasets import make_known_map
 
-pytestmark = pytest.mark.filterwarnings("ignore:No network beat the affine map")
+pytestmark = pytest.mark.filterwarnings("ignore:The moved rows still clearly differ")
 SHUFFLED = KFold(2, shuffle=True, random_state=0)
 
 
@@ -32,7 +32,7 @@ def test_scaled_transport_finds_the_better_map_from_a_sorted_target_as_long_as_x
     X, Z, _ = make_known_map(1200, random_state=0)
     X, Z, new = 50 * X[:800] + 9, 50 * Z[:800][np.argsort(Z[:800, 0])], 50 * Z[800:]
     with sklearn.config_context(enable_metadata_routing=True):
-        transport = ICNNTransport(random_state=0).set_fit_request(X_target=True)
+        transport = ICNNTransport(max_iter=100, random_state=0).set_fit_request(X_target=True)
         pipeline = make_pipeline(StandardScaler(), transport, transform_input=["X_target"])
         grid = {"icnntransport__learning_rate": [1e-9, "auto"]}
         scoring = make_transport_scorer(new) if own_scorer else None
@@ -47,6 +47,7 @@ def test_repair_in_a_search(routing):
         target="barycenter",
         metric="rank",
         keep_conditions=False,
+        max_iter=8,
         random_state=0,
     )
     search = GridSearchCV(
@@ -59,7 +60,7 @@ def test_density_in_a_search_prefers_ranks_for_skewed_columns(routing):
     X = load_breast_cancer().data[:, [3, 13, 16]]
     grid = {"icnntransport__metric": ["euclidean", "rank"]}
     search = GridSearchCV(
-        make_pipeline(ICNNTransport(random_state=0)), grid, cv=SHUFFLED, refit=False
+        make_pipeline(ICNNTransport(max_iter=20, random_state=0)), grid, cv=SHUFFLED, refit=False
     )
     assert search.fit(X).best_params_ == {"icnntransport__metric": "rank"}
 

@@ -15,29 +15,30 @@ from skot import (
 )
 
 QUICK = {"hidden_layer_sizes": (2,), "max_iter": 8}
-TRANSPORTS = [ICNNTransport(), ICNNTransport(solver="minimax", n_inner=1, **QUICK)]
-pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter=[48] ")
+TRANSPORTS = [ICNNTransport(max_iter=8), ICNNTransport(solver="minimax", n_inner=1, **QUICK)]
 ESTIMATORS = [
-    *TRANSPORTS,
+    ICNNTransport(),
+    TRANSPORTS[1],
     ICNNTransport(metric="rank", match_marginals=True, **QUICK),
     ICNNTransport(conditions=[0], target="barycenter", **QUICK),
     *(
-        regressor(solver=solver)
+        regressor(solver=solver, max_iter=20 if solver == "torch" else "auto")
         for regressor in (MartingaleDRORegressor, PerturbedMartingaleDRO)
         for solver in ("exact", "cvxpy", "torch")
     ),
-    PerturbedMartingaleDRO(hidden_layer_sizes=(8,), epsilon=0),
+    PerturbedMartingaleDRO(hidden_layer_sizes=(8,), epsilon=0, max_iter=60),
     PerturbedMartingaleDROClassifier(),
-    PerturbedMartingaleDROClassifier(solver="torch"),
+    PerturbedMartingaleDROClassifier(solver="torch", max_iter=40),
     PerturbedMartingaleDRO(loss="quantile"),
     TransportRegressor(transport=ICNNTransport(**QUICK), cv=2),
     TransportRegressor(Ridge(), transport=ICNNTransport(**QUICK), cv=2),
     PerturbedMartingaleDROCV(),
-    PerturbedMartingaleDROClassifierCV(),
+    PerturbedMartingaleDROClassifierCV(epsilons=[0.1]),
 ]
 
 
 @pytest.mark.filterwarnings("ignore:The condition column 0 lies well outside")
+@pytest.mark.filterwarnings("ignore:X has equal rows")
 @pytest.mark.filterwarnings("ignore:The least populated class")
 @estimator_checks.parametrize_with_checks(ESTIMATORS)
 def test_check(estimator, check):

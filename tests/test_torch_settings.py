@@ -13,7 +13,6 @@ from sklearn.datasets import make_regression
 from skot import ICNNTransport, PerturbedMartingaleDRO, PerturbedMartingaleDROClassifier
 from tests import stand_in_device
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter")
 X, y = make_regression(80, 3, noise=10, random_state=0)
 y /= y.std()
 X[:, 2] = X[:, 2] > np.median(X[:, 2])

@@ -26,6 +26,7 @@ _KINDS = {
     "threat": "skot.robust.cost:LowRankCostFactor",
     "map": "skot.transport.model:TransportMap",
     "layout": "skot._table.layout:Layout",
+    "column type": "skot._table.column_types:ColumnType",
     "regression": "skot.regression.model:RegressionModel",
     "features": "skot.regression.features:FeatureEncoder",
     "blend": "skot.regression.mean:BlendedMean",

@@ -3,7 +3,7 @@
 import datetime
 from collections import Counter
 from collections.abc import Iterable
-from numbers import Number, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import narwhals.dependencies as nwd
@@ -64,19 +64,14 @@ def as_table(X: UserData, name: str, has_conditions: bool = False) -> UserData:
     return check_array(X, dtype=None, ensure_all_finite=False, input_name=name)
 
 
-def get_column_kind(column: UserData) -> str:
-    """Return "integer", "boolean", "category", "ordered", "float", or "" for any other dtype."""
+def as_series(column: UserData) -> "nw.Series | None":
     series = nw.from_native(column, series_only=True, pass_through=True)
-    if not isinstance(series, nw.Series):
-        return {"i": "integer", "u": "integer", "b": "boolean", "f": "float"}.get(
-            np.asarray(column).dtype.kind, ""
-        )
-    dtype = series.dtype
-    if dtype in (nw.Categorical, nw.Enum):
-        return "ordered" if nw.is_ordered_categorical(series) else "category"
-    if dtype == nw.Boolean:
-        return "boolean"
-    return "integer" if dtype.is_integer() else "float" if dtype.is_numeric() else ""
+    return series if isinstance(series, nw.Series) else None
+
+
+def is_categorical_dtype(column: UserData) -> bool:
+    series = as_series(column)
+    return series is not None and series.dtype in (nw.Categorical, nw.Enum)
 
 
 def get_column(X: UserData, index: int) -> UserData:
@@ -85,36 +80,14 @@ def get_column(X: UserData, index: int) -> UserData:
 
 def convert_to_labels(column: UserData) -> Array:
     """Return builtin objects that name the values, with None where they are missing."""
-    if isinstance(series := nw.from_native(column, series_only=True, pass_through=True), nw.Series):
+    if (series := as_series(column)) is not None:
         column = series.to_list()
     return _convert_object_keys(np.fromiter(column, object), True)
 
 
-def read_labels(column: UserData, name: str) -> Array | None:
-    """Return a transported column's labels, with None where missing; None if it holds numbers."""
-    kind = get_column_kind(column)
-    if kind in ("integer", "boolean", "float"):
-        return None
-    raw = np.asarray(column)
-    if raw.dtype.kind in "Mmc" and not kind:
-        raise ValueError(
-            f"{name} has dtype {raw.dtype}; expected real numbers or labels. Times may be "
-            "conditions."
-        )
-    labels = convert_to_labels(column)
-    is_number = {isinstance(value, Number | np.bool_) for value in raw[labels != None].tolist()}  # noqa: E711
-    if not kind and len(is_number) > 1:
-        example = next(value for value in labels if isinstance(value, str))
-        raise ValueError(
-            f"{name} mixes numbers with strings such as {example!r}; expected one kind. Use NaN "
-            "for a missing value."
-        )
-    return labels if kind or False in is_number else None
-
-
 def read_condition(column: UserData, name: str) -> Condition:
     """Numbers and times are continuous. Everything else is a category."""
-    is_declared = get_column_kind(column) in ("category", "ordered")
+    is_declared = is_categorical_dtype(column)
     raw = np.asarray(column)
     if raw.dtype.kind == "c":
         raise ValueError(f"{name} must hold real numbers, times or categories; got {raw.dtype}.")
@@ -137,18 +110,23 @@ def _convert_object_keys(raw: Array, is_declared: bool) -> Array:
     except TypeError as error:
         raise TypeError(f"Each argument must be a string or a number: {error}.") from error
     if not is_declared:
-        if all(isinstance(value, Real) and not isinstance(value, bool) for value in distinct):
+        if all(
+            isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
+            for value in distinct
+        ):
             return raw.astype(np.float64)
         if all(isinstance(value, datetime.date | np.datetime64) for value in distinct):
             seconds = {value: _convert_to_epoch_seconds(value) for value in distinct}
             return np.array([seconds[value] for value in raw.tolist()])
+        if all(isinstance(value, datetime.timedelta | np.timedelta64) for value in distinct):
+            return _convert_to_seconds(raw.astype("m8[us]"))
     keys = {value: _convert_to_label(value) for value in distinct}
     return np.array([keys.get(value) for value in raw.tolist()], object)
 
 
 def _convert_to_label(value: object) -> object:
     """A builtin that names the category, since a saved model holds it. None if it is missing."""
-    if isinstance(value, np.number | np.str_):
+    if isinstance(value, np.number | np.str_ | np.bool_):
         value = value.item()
     if isinstance(value, str | bytes):
         return value

@@ -1,19 +1,18 @@
-"""Categorical columns that are transported, as the codes of ordered labels."""
+"""Find each column's type, and order the labels of those that are transported."""
 
 from collections.abc import Hashable
 from dataclasses import replace
 from numbers import Real
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from skot._arrays import Array, UserData
+from skot._table.column_types import ColumnType
 from skot._table.containers import (
     convert_to_labels,
     get_column,
-    get_column_kind,
+    is_categorical_dtype,
     read_condition,
-    read_labels,
     sort_labels,
 )
 from skot._table.layout import MAX_CATEGORIES, Layout
@@ -23,53 +22,50 @@ _MIN_ROWS_PER_LABEL, _FEW_LABELS = 2, 50  # a column with fewer rows a label hol
 _MAX_ROW_COUNT = 20_000  # estimate the labels' order
 
 
-def learn_labels(layout: Layout, tables: list[UserData], name: str = "X") -> Layout:
-    """Find the first table's categorical columns, and their labels in all the tables."""
-    X, labels = tables[0], dict[int, list[Hashable]]()
-    if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
-        return replace(layout, kinds=[get_column_kind(X[:1, 0])] * layout.n_features)
-    columns = [get_column(X, j) for j in range(layout.n_features)]
-    kinds = [get_column_kind(column) for column in columns]
-    for j in layout.positions:
-        if (
-            not kinds[j]
-            and not (
-                condition := read_condition(
-                    columns[j], f"The condition {layout.get_column_label(j)} of {name}"
-                )
-            ).is_categorical
-        ):
-            kinds[j] = (
-                "duration"
-                if condition.raw.dtype.kind == "m"
-                else "time"
-                if condition.is_time
-                else "float"
-            )
-    for index, j in enumerate(layout.movable):
-        description = f"{layout.get_column_label(j)} of {name}"
-        if (own := read_labels(columns[j], description)) is None:
+def learn_columns(layout: Layout, tables: list[UserData], name: str = "X") -> Layout:
+    """Find the types of the first table's columns, with the labels and times of all tables."""
+    X, others = tables[0], [(Z, layout.locate_columns(Z, "the target")) for Z in tables[1:]]
+    if getattr(getattr(X, "dtype", None), "kind", "O") in "biuf":
+        column_type = ColumnType.from_column(np.zeros(1, X.dtype), name)
+        return replace(layout, types=[column_type] * layout.n_features)
+    types, labels, movable_index = [], dict[int, list[Hashable]](), -1
+    for j in range(layout.n_features):
+        column, description = get_column(X, j), f"{layout.get_column_label(j)} of {name}"
+        if j in layout.positions:
+            types.append(_describe_condition(column, f"The condition {description}"))
             continue
-        distinct = set(own.tolist())
-        for other in tables[1:]:
-            where = layout.locate_columns(other, "the target")
-            distinct |= set(convert_to_labels(get_column(other, where[j])).tolist())
-        distinct.discard(None)
-        limit = min(MAX_CATEGORIES, max(_FEW_LABELS, len(own) // _MIN_ROWS_PER_LABEL))
-        if len(distinct) > limit:
-            raise ValueError(
-                f"{description} has {len(distinct):,} distinct labels, and the limit for "
-                f"{len(own):,} "
-                f"rows is {limit}. Drop the column, group its labels, or convert it to numbers."
-            )
-        declared = []
-        if kinds[j] == "ordered":
-            categories = nw.from_native(columns[j], series_only=True).cat.get_categories()
-            declared = [
-                label for label in convert_to_labels(categories.to_numpy()) if label in distinct
-            ]
-        labels[index] = declared + sort_labels(distinct.difference(declared))
-    return replace(layout, kinds=kinds, labels=labels)
+        column_type, movable_index = ColumnType.from_column(column, description), movable_index + 1
+        columns = [column, *(get_column(Z, where[j]) for Z, where in others)]
+        for other in columns[1:]:
+            column_type = column_type.include_column(other, layout.get_column_label(j))
+        if column_type.has_labels:
+            labels[movable_index] = _list_labels(column_type, columns, description)
+        types.append(column_type)
+    return replace(layout, types=types, labels=labels)
+
+
+def _describe_condition(column: UserData, name: str) -> ColumnType:
+    """A condition's labels may mix numbers with strings."""
+    is_label = read_condition(column, name).is_categorical and not is_categorical_dtype(column)
+    if is_label and np.asarray(column).dtype == object:
+        pandas_dtype = str(column.dtype) * (str(getattr(column, "dtype", "")) == "object")
+        if not hasattr(column, "iloc") or pandas_dtype:
+            return ColumnType("label", "", pandas_dtype).include_column(column, name)
+    return ColumnType.from_column(column, name)
+
+
+def _list_labels(column_type: ColumnType, columns: list[UserData], name: str) -> list[Hashable]:
+    distinct = set().union(*(convert_to_labels(column).tolist() for column in columns)) - {None}
+    row_count = len(columns[0])
+    limit = min(MAX_CATEGORIES, max(_FEW_LABELS, row_count // _MIN_ROWS_PER_LABEL))
+    if len(distinct) > limit:
+        raise ValueError(
+            f"{name} has {len(distinct):,} distinct labels, and the limit for {row_count:,} rows "
+            f"is {limit}. Drop the column, group its labels, or convert it to numbers."
+        )
+    if column_type.content != "ordered":
+        return sort_labels(distinct)
+    return [key for key in convert_to_labels(column_type.categories).tolist() if key in distinct]
 
 
 def order_labels(layout: Layout, values: Array, weight: Array) -> Layout:
@@ -92,7 +88,7 @@ def order_labels(layout: Layout, values: Array, weight: Array) -> Layout:
         blocks[k] = block / (np.sqrt(weight @ (block**2).sum(1)) or 1)
     labels = dict(layout.labels)
     for j, own in layout.labels.items():
-        has_order = layout.kinds[layout.movable[j]] == "ordered" or all(
+        has_order = layout.types[layout.movable[j]].content == "ordered" or all(
             isinstance(label, Real) for label in own
         )
         if len(own) > 2 and len(blocks) > 1 and not has_order:

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing, check_array
 
 from skot._arrays import Array, UserData
+from skot._table.column_types import ColumnType
 from skot._table.containers import (
     Condition,
     Table,
@@ -17,6 +18,7 @@ from skot._table.containers import (
     convert_to_labels,
     get_column,
     read_condition,
+    sort_labels,
 )
 from skot._validation import FLOATS, get_column_labels, match_labels
 
@@ -35,7 +37,7 @@ class Layout:
     names: list[Hashable] | None
     positions: list[int]
     levels: list[Levels]
-    kinds: list[str] = field(default_factory=list)  # of each column's dtype in `fit`
+    types: list[ColumnType] = field(default_factory=list)  # of each column in `fit`
     labels: dict[int, list[Hashable]] = field(default_factory=dict)  # by transported column
     has_target_labels: bool = True  # False if the target is the normal
     nan_columns: list[int] = field(default_factory=list)  # transported, and incomplete in `fit`
@@ -72,6 +74,12 @@ class Layout:
         return list(self.labels)
 
     @property
+    def special_columns(self) -> list[int]:
+        """The transported columns that hold labels or times."""
+        types = [self.types[j] for j in self.movable] if self.types else []
+        return [index for index, item in enumerate(types) if item.has_labels or item.is_time]
+
+    @property
     def category_count(self) -> list[int]:
         return [len(levels) if isinstance(levels, list) else 0 for levels in self.levels]
 
@@ -97,14 +105,12 @@ class Layout:
     def read(self, X: UserData, name: str, allow_unseen: bool = False) -> Table:
         """Read a table whose columns stand as they did in `fit`."""
         where = dict(enumerate(range(self.n_features)))
-        return self._read_columns(X, name, where, self.labels, allow_unseen)
+        return self._read_columns(X, name, where, True, allow_unseen)
 
     def read_target(self, Z: UserData, name: str) -> Table:
         """Read a table that matches by label if it can, and may lack conditions."""
         Z = as_table(Z, name, bool(self.positions))
-        return self._read_columns(
-            Z, name, self.locate_columns(Z, name), self.labels if self.has_target_labels else {}
-        )
+        return self._read_columns(Z, name, self.locate_columns(Z, name), self.has_target_labels)
 
     def locate_columns(self, Z: UserData, name: str) -> dict[int, int]:
         """Return the index in Z of each column of X that it has."""
@@ -126,7 +132,7 @@ class Layout:
         X: UserData,
         name: str,
         where: dict[int, int],
-        labels: dict[int, list[Hashable]],
+        is_typed: bool,
         allow_unseen: bool = False,
     ) -> Table:
         conditions = {
@@ -136,26 +142,36 @@ class Layout:
             for k, j in enumerate(self.positions)
             if j in where
         }
-        movable = self.movable
-        numeric = [where[j] for index, j in enumerate(movable) if index not in labels]
-        values = np.empty((X.shape[0], 0))
-        if numeric:
-            part = X if numeric == list(range(X.shape[1])) else _safe_indexing(X, numeric, axis=1)
+        movable, special = self.movable, self.special_columns if is_typed else []
+        order = [where[j] for j in movable]
+        if not special and not _has_objects(X, order):
+            part = X if order == list(range(X.shape[1])) else _safe_indexing(X, order, axis=1)
             values = check_array(part, dtype=FLOATS, ensure_all_finite="allow-nan", input_name=name)
-        for index in sorted(labels):
-            # An unseen label gets a code that is no integer, and so has almost no density.
-            code: dict[object, float] = {None: np.nan} | {
-                label: k for k, label in enumerate(labels[index])
-            }
-            keys = convert_to_labels(get_column(X, where[movable[index]])).tolist()
-            if not allow_unseen and (unseen := set(keys) - code.keys()):
-                raise ValueError(
-                    f"{self.get_column_label(movable[index])} of {name} holds "
-                    f"{sorted(unseen, key=str)[:10]}; "
-                    f"expected labels seen in fit, {labels[index][:10]}."
-                )
-            values = np.insert(values, index, [code.get(key, 0.5) for key in keys], axis=1)
-        return Table(values, conditions)
+            return Table(values, conditions)
+        values = np.empty((X.shape[0], len(movable)))
+        for index, j in enumerate(movable):
+            column, description = get_column(X, where[j]), f"{self.get_column_label(j)} of {name}"
+            if is_typed and index in self.labels:
+                values[:, index] = self._encode_labels(index, column, description, allow_unseen)
+            else:
+                column_type = self.types[j] if index in special else ColumnType("float")
+                values[:, index] = column_type.read_numbers(column, description)
+        return Table(
+            check_array(values, ensure_all_finite="allow-nan", input_name=name), conditions
+        )
+
+    def _encode_labels(
+        self, index: int, column: UserData, name: str, allow_unseen: bool
+    ) -> list[float]:
+        """An unseen label gets a code that is no integer, and so has almost no density."""
+        labels, keys = self.labels[index], convert_to_labels(column).tolist()
+        code: dict[object, float] = {None: np.nan} | {label: k for k, label in enumerate(labels)}
+        if not allow_unseen and (unseen := set(keys) - code.keys()):
+            raise ValueError(
+                f"{name} holds {sorted(unseen, key=str)[:10]}; expected labels seen in fit, "
+                f"{labels[:10]}."
+            )
+        return [code.get(key, 0.5) for key in keys]
 
     def read_conditions(self, conditions: UserData, row_count: int) -> dict[int, Condition]:
         """Conditions that are given alone: by name or in order, as one row or many."""
@@ -199,7 +215,7 @@ class Layout:
             if not any(column.is_categorical for column in columns):
                 levels.append((-np.inf, np.inf))
                 continue
-            categories = sorted(set().union(*(c.categories.tolist() for c in columns)), key=str)
+            categories = sort_labels(set().union(*(c.categories.tolist() for c in columns)))
             if len(categories) > MAX_CATEGORIES:
                 raise ValueError(
                     f"The condition {self.get_label(k)} has {len(categories)} categories, and the "
@@ -254,3 +270,10 @@ class Layout:
                     stacklevel=4,
                 )
         return codes
+
+
+def _has_objects(X: UserData, columns: list[int]) -> bool:
+    """Return whether some of these columns may hold markers such as `pd.NA` among numbers."""
+    if hasattr(X, "iloc"):
+        return bool((X.dtypes.iloc[columns] == np.dtype(object)).any())
+    return isinstance(X, np.ndarray) and X.dtype == object

@@ -1,6 +1,5 @@
 """Write transported values and their conditions as an array or a DataFrame."""
 
-from collections.abc import Hashable
 from numbers import Real
 from typing import Literal, TypeAlias
 
@@ -8,55 +7,53 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from skot._arrays import Array, UserData
-from skot._table.containers import Table, sort_labels
+from skot._table.column_types import ColumnType, read_values
+from skot._table.containers import Condition, Table, convert_to_labels
 from skot._table.layout import Layout
 
 Library: TypeAlias = Literal["pandas", "polars"]
 
 
-def decode_columns(layout: Layout, table: Table, has_labels: bool) -> dict[int, Array]:
-    """Return each output column by its index in X, with labels in place of their codes."""
-    columns = dict(zip(layout.movable, table.values.T))
-    for index, labels in layout.labels.items() if has_labels else ():
-        is_numeric = all(isinstance(label, Real) for label in labels)
-        choices = np.array([*labels, np.nan], float if is_numeric else object)
-        codes = np.clip(table.values[:, index].round(), 0, len(labels) - 1)
-        columns[layout.movable[index]] = choices[np.nan_to_num(codes, nan=-1).astype(int)]
-    return dict(
-        sorted(
-            (
-                columns | {layout.positions[k]: item.raw for k, item in table.conditions.items()}
-            ).items()
-        )
-    )
+def decode_columns(layout: Layout, values: Array, is_typed: bool) -> dict[int, Array]:
+    """Return each transported column by its index in X, with its labels or times if `is_typed`."""
+    columns = dict(zip(layout.movable, values.T))
+    for index, (j, column) in enumerate(columns.items()) if is_typed else ():
+        if (labels := layout.labels.get(index)) is not None:
+            codes = np.nan_to_num(np.clip(column.round(), 0, len(labels) - 1), nan=-1)
+            columns[j] = layout.types[j].write_labels([*labels, np.nan])[codes.astype(int)]
+        elif layout.types[j].is_time:
+            columns[j] = layout.types[j].write_times(column)
+    return columns
 
 
-def write_array(layout: Layout, table: Table, has_labels: bool) -> Array:
-    """Return an array, in a dtype that keeps the labels and the conditions as they are."""
-    if not table.conditions and not (has_labels and layout.labels):
+def write_array(layout: Layout, table: Table, is_typed: bool) -> Array:
+    """Return an array, in a dtype that keeps the labels, times and conditions as they are."""
+    is_typed = is_typed and bool(layout.special_columns)
+    if not (table.conditions or is_typed):
         return table.values
-    columns = decode_columns(layout, table, has_labels)
-    has_objects = any(columns[j].dtype == object for j in layout.movable)
+    columns = decode_columns(layout, table.values, is_typed)
+    is_numeric = not is_typed or all(
+        layout.types[layout.movable[index]].has_labels
+        and all(isinstance(key, Real) and abs(key) < 2**53 for key in layout.labels[index])
+        for index in layout.special_columns
+    )
     dtype = next(
         dtype
-        for dtype in (
-            *(() if has_objects else (table.values.dtype, np.dtype(np.float64))),
-            np.dtype(object),
-        )
-        if all(column.fits_dtype(dtype) for column in table.conditions.values())
+        for dtype in (*((table.values.dtype, np.float64) if is_numeric else ()), object)
+        if all(column.fits_dtype(np.dtype(dtype)) for column in table.conditions.values())
     )
+    columns |= {layout.positions[k]: item.raw for k, item in table.conditions.items()}
     array = np.empty((len(table.values), len(columns)), dtype)
-    for index, column in enumerate(columns.values()):
+    for index, (_, column) in enumerate(sorted(columns.items())):
         # NumPy would turn an array of nanoseconds into integers.
         array[:, index] = list(column) if column.dtype.kind in "Mm" else column
     return array
 
 
 def write_frame(
-    layout: Layout, table: Table, has_labels: bool, library: Library, X: UserData = None
+    layout: Layout, table: Table, is_typed: bool, library: Library, X: UserData = None
 ) -> UserData:
-    """Return a DataFrame, with the index and the conditions of X, or else with `fit`'s dtypes."""
-    columns, movable = decode_columns(layout, table, has_labels), layout.movable
+    """Return a DataFrame with the dtypes of `fit`, and with the index and conditions of any X."""
     original = nw.from_native(X, eager_only=True, pass_through=True)
     is_copy = isinstance(original, nw.DataFrame) and original.implementation.value == library
     names: list[UserData] = layout.names or [f"x{j}" for j in range(layout.n_features)]
@@ -65,60 +62,98 @@ def write_frame(
     elif library == "polars":
         names = list(map(str, names))
 
-    series = {}
-    for j in [] if is_copy else columns.keys() & layout.positions:
-        # A condition's levels name times and intervals by strings, so its own values serve.
-        levels = (
-            list(dict.fromkeys(columns[j].tolist()))
-            if layout.kinds[j] in ("category", "ordered")
-            else []
-        )
-        series[j] = _make_series(
-            columns[j], "category" if levels else layout.kinds[j], levels, False, library
-        )
-    for index, j in enumerate(movable):
-        # The target of `transform` need not hold integers where X does.
-        kind = layout.kinds[j] if has_labels and (X is None or layout.kinds[j] != "integer") else ""
-        series[j] = _make_series(
-            columns[j], kind, layout.labels.get(index, []), index in layout.nan_columns, library
-        )
-    named = [series[j].alias(names[j]) for j in sorted(series)]
+    columns = decode_columns(layout, table.values, is_typed)
+    types = list(layout.types)
+    for j in () if is_typed else columns:
+        types[j] = ColumnType("float")
+    for k, condition in () if is_copy else table.conditions.items():
+        j = layout.positions[k]
+        columns[j] = _decode_condition(types[j], condition)
+    make_series = _make_pandas_series if library == "pandas" else _make_polars_series
+    nullable = {layout.movable[index] for index in layout.nan_columns}
+    series = [
+        nw.from_native(
+            make_series(*_cast_numbers(columns[j], types[j]), j in nullable), series_only=True
+        ).alias(names[j])
+        for j in sorted(columns)
+    ]
     if is_copy:
-        return original[:, list(columns)].with_columns(named).to_native()
-    return nw.concat([item.to_frame() for item in named], how="horizontal").to_native()
+        kept = sorted([*columns, *(layout.positions[k] for k in table.conditions)])
+        return original[:, kept].with_columns(series).to_native()
+    return nw.concat([item.to_frame() for item in series], how="horizontal").to_native()
 
 
-def _make_series(
-    values: Array, kind: str, labels: list[Hashable], is_nullable: bool, library: Library
-) -> UserData:
-    """Return a column with a dtype of its `kind`, if its values allow that."""
+def _decode_condition(column_type: ColumnType, condition: Condition) -> Array:
+    if column_type.has_labels:
+        return column_type.write_labels(condition.categories.tolist())
+    values = read_values(condition.raw, "conditions")
+    return values.astype(column_type.dtype or values.dtype) if column_type.is_time else values
+
+
+def _cast_numbers(values: Array, column_type: ColumnType) -> tuple[Array, Array, ColumnType]:
+    """Return the values in the column's dtype, a mask of the missing ones, and their type.
+
+    The target may hold fractions, or a wider range than X does. The type then widens.
+    """
     is_missing = values != values
-    dtype = {"boolean": bool, "integer": np.int64, "category": np.int64, "ordered": np.int64}.get(
-        kind
-    )
-    if values.dtype.kind == "f" and dtype is not None:
-        converted = np.nan_to_num(values).astype(dtype)
-        values = converted if (is_missing | (converted == values)).all() else values
-    data: UserData = values
-    is_nullable |= bool(is_missing.any())
-    if values.dtype == object or (
-        is_nullable and (library == "polars" or values.dtype.kind in "bi")
-    ):
-        data = np.where(is_missing, np.array(None), values).tolist()
-    is_categorical = kind in ("category", "ordered") and bool(labels)
+    if column_type.content == "float":
+        return values.astype(column_type.dtype or values.dtype), is_missing, column_type
+    if column_type.content not in ("integer", "boolean"):
+        return values, is_missing, column_type
+    own = column_type.dtype or {"integer": "int64", "boolean": "bool"}[column_type.content]
+    for dtype in own, "int64":
+        with np.errstate(invalid="ignore"):
+            cast = np.where(is_missing, 0, values).astype(dtype)
+        if (is_missing | (cast == values)).all():
+            return cast, is_missing, column_type if dtype == own else ColumnType("integer")
+    return values, is_missing, ColumnType("float")
 
-    if library == "pandas":
-        import pandas as pd  # type: ignore[import-untyped]
 
-        if is_categorical:
-            is_ordered = kind == "ordered"
-            data = pd.Categorical(data, labels if is_ordered else sort_labels(labels), is_ordered)
-        elif is_nullable and values.dtype.kind in "bi":
-            data = pd.array(data, "boolean" if values.dtype == bool else "Int64")
-        return nw.from_native(pd.Series(data), series_only=True)
-    series = nw.new_series("", data, backend=library)
-    if is_categorical and series.dtype == nw.String:
-        return series.cast(
-            nw.Enum(list(map(str, labels))) if kind == "ordered" else nw.Categorical()
-        )
-    return series
+def _make_pandas_series(
+    values: Array, is_missing: Array, column_type: ColumnType, is_nullable: bool
+) -> UserData:
+    import pandas as pd  # type: ignore[import-untyped]
+
+    kind, dtype = column_type.content, column_type.pandas_dtype
+    if kind in ("category", "ordered"):
+        categories = column_type.categories
+        index = {key: k for k, key in enumerate(convert_to_labels(categories).tolist())}
+        codes = [index.get(key, -1) for key in convert_to_labels(values).tolist()]
+        labels = pd.Categorical.from_codes(codes, categories, kind == "ordered")
+        if not dtype.endswith("[pyarrow]"):
+            return pd.Series(labels)
+        import pyarrow as pa  # type: ignore[import-untyped]
+
+        value_type = dtype.split("values=")[1].split(",")[0]
+        arrow_type = pa.dictionary(column_type.dtype, value_type, kind == "ordered")
+        return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(labels).cast(arrow_type)))
+
+    is_masked = values.dtype.kind in "biu" and (is_nullable or is_missing.any())
+    series = pd.Series(pd.array(values) if is_masked else values).mask(is_missing)
+    if column_type.time_zone is not None:
+        series = series.dt.tz_localize("UTC").dt.tz_convert(column_type.time_zone)
+    if kind == "date" and not dtype.startswith("datetime64"):
+        series = series.dt.date
+    if dtype == "object":
+        return series.astype(object).mask(is_missing, None)
+    is_numpy = dtype.startswith(("datetime64", "timedelta64")) or dtype == str(values.dtype)
+    return series if is_numpy or not dtype else series.astype(dtype)
+
+
+def _make_polars_series(
+    values: Array, is_missing: Array, column_type: ColumnType, is_nullable: bool
+) -> UserData:
+    import polars as pl
+
+    if column_type.has_labels:
+        known = pl.Series(column_type.categories or values[~is_missing].tolist())
+        series = pl.Series(np.where(is_missing, np.array(None), values).tolist(), dtype=known.dtype)
+        if column_type.content == "label" or known.dtype != pl.String:
+            return series
+        return series.cast(pl.Enum(known) if column_type.content == "ordered" else pl.Categorical)
+    if values.dtype.kind in "Mm" and column_type.content != "date":  # polars has no coarser unit
+        values = values.astype(np.result_type(values.dtype, f"{values.dtype.kind}8[ms]"))
+    series = pl.Series(values).scatter(np.flatnonzero(is_missing), None)
+    if column_type.time_zone is None:
+        return series
+    return series.dt.replace_time_zone("UTC").dt.convert_time_zone(column_type.time_zone)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skot._arrays import Array, UserData
-from skot._table.labels import learn_labels
+from skot._table.labels import learn_columns
 from skot._table.layout import Layout
 
 
@@ -17,7 +17,7 @@ class FeatureEncoder(NamedTuple):
 
     @classmethod
     def from_table(cls, X: UserData) -> "FeatureEncoder":
-        layout = learn_labels(Layout.from_table(X, None), [X])
+        layout = learn_columns(Layout.from_table(X, None), [X])
         values = np.ma.masked_invalid(layout.read(X, "X").values.astype(np.float64))
         mean, std = values.mean(0).filled(0), values.std(0).filled(0)
         nan_columns = np.flatnonzero(np.ma.getmaskarray(values).any(0)).tolist()

@@ -14,7 +14,13 @@ from skot._base import Estimator
 from skot._table.containers import Table, as_table
 from skot._table.output import write_array, write_frame
 from skot._validation import Seed
-from skot.transport.inputs import TargetArguments, choose_origin, make_source_sample, read_fit_input
+from skot.transport.inputs import (
+    FitInput,
+    TargetArguments,
+    choose_origin,
+    make_source_sample,
+    read_fit_input,
+)
 from skot.transport.settings import (
     Metric,
     read_settings,
@@ -25,7 +31,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from skot.transport.brenier.parameters import ICNNParameters
-    from skot.transport.fit.matching import TransportFitResult
+    from skot.transport.fit.report import TransportFitResult
     from skot.transport.model import TransportMap
 
 
@@ -58,13 +64,14 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         and maps all values of the `conditions` onto their common middle.
     metric : {"auto", "euclidean", "standardized", "rank"}, default="auto"
         Where distances are taken: in the user's units, in each column's pooled standard deviations,
-        or in each column's normal scores within its own sample. "auto" is "euclidean", except
-        onto the normal, where it is "rank" if columns are tied, bounded, skewed or on
-        different scales. Inputs and outputs are always in the user's units.
+        or in each column's normal scores within its own sample. "auto" is "rank" if a
+        column has labels, or one value in 5% of its rows, and else "euclidean". The normal and the
+        barycenter have no units, so they also take "rank" for columns that are bounded, skewed or
+        on different scales. Inputs and outputs are always in the user's units.
     match_marginals : bool or "auto", default="auto"
-        Follow ∇g with the monotone map of each column onto the target's. "auto" does so where
-        the column has integers, a few values or a point mass, where ∇g crosses a bound of the
-        target, and where it clearly misses the column. False leaves ∇g as it is.
+        Follow ∇g with the monotone map of each column onto the target's. "auto" does so for
+        all columns if one has a point mass or is clearly missed, and else only where a column has
+        integers or ∇g crosses its bound. False leaves ∇g as it is.
     conditions : list of int or str, default=None
         Columns, by index or name, that parametrize the map and pass through unchanged. They hold
         numbers, times or categories (strings, booleans or a categorical dtype).
@@ -203,7 +210,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         Parameters
         ----------
         X : array-like of shape (n_samples, n_features)
-            The source. Its columns hold numbers or labels, and may have NaN.
+            The source. Its columns hold numbers, times or labels, and may have NaN.
         y : array-like, default=None
             The target if it is 2-D and `X_target` is not given. Otherwise labels, ignored.
         X_target : array-like of shape (n_target_samples, n_features), default=None
@@ -231,24 +238,30 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
                 )
             arguments = TargetArguments(y, X_target, target_weight, target_groups)
             data = read_fit_input(X, sample_weight, arguments, self.conditions, self.target)
-            from skot.transport.fit.targets import fit_transport_map
-            from skot.transport.sampling import RowPatterns
-
+            self._set_fitted_attributes(self._fit_map(data, previous))
             self.target_ = data.origin
-            start = (None, None) if previous is None else (previous._model_, previous._networks_)
-            self._set_fitted_attributes(fit_transport_map(data, read_settings(self), *start))
-            is_density = data.origin == "normal"
-            codes = self._layout_.recode_conditions(data.source.conditions, data.layout)
-            source = data.source._replace(conditions=codes)
-            self._patterns_ = RowPatterns.from_sample(source, self._layout_) if is_density else None
         return self
+
+    def _fit_map(self, data: FitInput, previous: Self | None) -> "TransportFitResult":
+        from skot._training import enable_autograd
+        from skot.transport.fit.barycenter import fit_onto_barycenter
+        from skot.transport.fit.normal import fit_onto_normal
+        from skot.transport.fit.sample import fit_onto_sample
+        from skot.transport.fit.stages import WarmStartState
+
+        start = None
+        if previous is not None and previous._networks_ is not None:
+            start = WarmStartState(previous._model_, previous._networks_)
+        fit_functions = {"normal": fit_onto_normal, "barycenter": fit_onto_barycenter}
+        with enable_autograd():
+            return fit_functions.get(data.origin, fit_onto_sample)(data, read_settings(self), start)
 
     def _set_fitted_attributes(self, fit: "TransportFitResult") -> None:
         training_result, report = fit.training_result, fit.training_result.trained.report
         self._model_: TransportMap = fit.model
         self._networks_: list[ICNNParameters] | None = training_result.trained.networks
         self._layout_ = training_result.pair.layout
-        self._scoring_ = fit.scoring
+        self._scoring_, self._patterns_ = fit.scoring, fit.patterns
 
         self.metric_ = training_result.metric
         self.matched_columns_ = np.array(self._layout_.movable)[fit.matched]
@@ -278,12 +291,12 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def _make_output_table(self, moved: Array, table: Table) -> Table:
         return Table(moved, table.conditions if self.keep_conditions else {})
 
-    def _write_table(self, table: Table, has_labels: bool, X: UserData = None) -> Array:
+    def _write_table(self, table: Table, is_typed: bool, X: UserData = None) -> Array:
         """Return the table in the container that `set_output` names."""
         library = _validation.get_output_container(self)
         if library == "pandas" or library == "polars":
-            return write_frame(self._layout_, table, has_labels, library, X)  # type: ignore[arg-type]
-        return write_array(self._layout_, table, has_labels)
+            return write_frame(self._layout_, table, is_typed, library, X)  # type: ignore[arg-type]
+        return write_array(self._layout_, table, is_typed)
 
     def transform(self, X: UserData) -> Array:
         """Move rows from the source's distribution to the target's.
@@ -323,7 +336,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         back = self._get_model(table).inverse(
             table.values, self._model_.encoder.check_conditions(self._layout_, table)
         )
-        return write_array(self._layout_, Table(back, table.conditions), has_labels=True)
+        return write_array(self._layout_, Table(back, table.conditions), is_typed=True)
 
     def interpolate(self, X: UserData, t: float) -> Array:
         """Move rows part of the way, along the geodesic: (1 − t)·x + t·T(x).
@@ -497,7 +510,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         table = draw_rows(
             self._model_, self._layout_, self._patterns_, n_samples, conditions, rng, self.device
         )
-        return self._write_table(table, has_labels=True)
+        return self._write_table(table, is_typed=True)
 
     def get_feature_names_out(self, input_features: UserData = None) -> Array:
         """Name the output's columns.
@@ -522,9 +535,9 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         -------
         module : torch.nn.Module
             Does what `transform` does, in float64 whatever its input's dtype. It supports
-            `torch.export`, `jit.trace`, `vmap` and `jacrev`. A categorical condition is given as
-            its index among the sorted category names, and a transported label as its index in
-            ``module.labels[column]``. It takes NaN in the columns that had some in `fit`.
+            `torch.export`, `jit.trace`, `vmap` and `jacrev`. A label or a category is given as
+            its index in ``module.labels[column]``, where a condition's are sorted by value, and a
+            time as the number that `fit` read it as. It takes NaN in the columns that had some in `fit`.
         """
         from skot._training import enable_autograd
         from skot.transport.module import TransportModule

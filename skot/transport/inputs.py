@@ -9,12 +9,13 @@ from sklearn.utils import column_or_1d
 
 from skot._arrays import Array, UserData
 from skot._table.containers import Table, as_table, read_condition, sort_labels
-from skot._table.labels import learn_labels, order_labels
+from skot._table.labels import learn_columns, order_labels
 from skot._table.layout import Layout
-from skot._table.sample import Sample
+from skot._table.sample import Sample, select_row_subset
 from skot._validation import check_weights, convert_tensor
 
 MAX_FEATURES = 2048
+_DECIMAL_ROWS = 50_000
 
 Origin: TypeAlias = Literal["X_target", "y", "normal", "barycenter"]
 
@@ -135,16 +136,18 @@ def read_fit_input(
             f"{MAX_FEATURES:,}, since the map holds d × d matrices. Reduce them first, "
             "for example with PCA."
         )
-    layout = learn_labels(layout, [X])
+    layout = learn_columns(layout, [X])
     table = layout.read(X, "X")
     origin = choose_origin(layout, table.values, arguments.y, arguments.X_target, rule)
-    if layout.labels:
+    if layout.special_columns:
         if origin in ("X_target", "y"):
-            layout = learn_labels(layout, [X, as_table(arguments.get_rows(), origin, True)])
+            layout = learn_columns(layout, [X, as_table(arguments.get_rows(), origin, True)])
         values = layout.read(X, "X").values
         layout = order_labels(layout, values, check_weights(sample_weight, values))
         table = layout.read(X, "X")
     nan_columns = np.flatnonzero(np.isnan(table.values.min(0))).tolist()
+    if origin == "normal":
+        layout = _learn_decimals(layout, table.values)
     layout = replace(layout, has_target_labels=origin != "normal", nan_columns=nan_columns)
     target_table, target = arguments.read_table(layout, origin), None
     layout = layout.learn_levels(table, *([] if target_table is None else [target_table]))
@@ -153,6 +156,13 @@ def read_fit_input(
         target = make_target_sample(target_table, layout, arguments.weight, arguments.groups)
     source = make_source_sample(table, layout.encode_conditions(table), sample_weight)
     return FitInput(source, origin, target, layout)
+
+
+def _learn_decimals(layout: Layout, values: Array) -> Layout:
+    types, rows = list(layout.types), select_row_subset(len(values), _DECIMAL_ROWS)
+    for j, column in zip(layout.movable, values[rows].T):
+        types[j] = types[j].learn_decimals(column)
+    return replace(layout, types=types)
 
 
 def _warn_of_identifiers(layout: Layout, table: Table) -> None:

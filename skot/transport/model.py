@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -203,21 +203,24 @@ class TransportMap:
 
     def compute_log_density(self, X: Array, codes: Array) -> Array:
         """By the change of variables, for a map onto the standard normal."""
-        if (nominal := self.nominal) is not None:
+        nominal, others = self.nominal, X
+        if nominal is not None:
             others = np.where(np.isin(np.arange(X.shape[1]), nominal.columns), np.nan, X)
-            return replace(self, nominal=None).compute_log_density(others, codes) + map_rows(
-                lambda rows: nominal.compute_log_probability(X[rows], self.encoder(codes[rows])),
-                len(X),
-                len(nominal.center),
-            )
 
         def compute_latent_log_density(working: Tensor, context: ConditionBatch) -> Tensor:
             log_det, moved = self._compute_latent_log_det(working, context)
-            return (
-                log_det
-                - (self.matching.forward(moved, context.category) ** 2 + np.log(2 * np.pi)).sum(0)
-                / 2
+            normal = self.matching.forward(moved, context.category)
+            log_density = log_det - (normal**2 + np.log(2 * np.pi)).sum(0) / 2
+            if nominal is None:
+                return log_density
+            # The labels depend on the missing cells, so their term belongs in the integral.
+            rows = X[context.row_index.cpu().numpy()]
+            drawn = self.source.forward(working, context.category).T.cpu().numpy()
+            drawn[:, nominal.columns] = np.nan
+            terms = nominal.compute_log_probability(
+                np.where(np.isnan(rows), drawn, rows), context.features.T.cpu().numpy()
             )
+            return log_density + as_tensor(terms, log_density)
 
         def compute_value(x: Tensor, context: ConditionBatch) -> Tensor:
             get_gaussian = partial(self._get_gaussian, self.gradient.coordinates.source, context)
@@ -225,7 +228,7 @@ class TransportMap:
                 self.source, x, context, get_gaussian, compute_latent_log_density
             )
 
-        return self.apply_to_rows(compute_value, X, codes, matrices=True)
+        return self.apply_to_rows(compute_value, others, codes, matrices=True)
 
     def _compute_latent_log_det(
         self, working: Tensor, context: ConditionBatch

@@ -19,7 +19,11 @@ class TransportModule(nn.Module):
         super().__init__()
         self.movable, self.positions = layout.movable, layout.positions
         self.nan_columns, self.keep_conditions = layout.nan_columns, keep_conditions
-        self.labels = {layout.movable[j]: labels for j, labels in layout.labels.items()}
+        keys = {layout.movable[j]: labels for j, labels in layout.labels.items()}
+        keys |= {
+            j: item for j, item in zip(layout.positions, layout.levels) if isinstance(item, list)
+        }
+        self.labels = {j: layout.types[j].write_labels(item).tolist() for j, item in keys.items()}
         self.structure = map_tensors(lambda tensor: tensor.new_empty(0), fitted)
         for k, tensor in enumerate(iter_tensors(fitted)):
             self.register_buffer(f"weights{k}", tensor.clone())

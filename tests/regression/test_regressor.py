@@ -18,7 +18,6 @@ from sklearn.preprocessing import StandardScaler
 from skot import ICNNTransport, TransportRegressor
 from skot.plot import CoverageDisplay, RegionDisplay
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter")
 COVARIANCE = np.array([[1, 0.8], [0.8, 1]])
 
 

@@ -10,6 +10,11 @@ def fit_transport(X, Z=None, **options):
     return ICNNTransport(random_state=0, **options).fit(X, X_target=Z, **weights)
 
 
+def fit_quickly(X, Z=None, **options):
+    """For tests of containers, dtypes, routing and errors, which need no accurate network."""
+    return fit_transport(X, Z, **{"max_iter": 8} | options)
+
+
 def compute_l2_uvp(actual, expected):
     """The squared error, as a percentage of the variance."""
     actual, expected = np.asarray(actual, float), np.asarray(expected, float)

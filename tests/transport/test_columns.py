@@ -15,7 +15,6 @@ from skot import compare_samples
 from skot.transport.columns.imputation import draw_truncated_normal
 from tests.transport.maps import draw_normal, fit_transport
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter")
 ALL_METRICS = pytest.mark.parametrize("metric", ["euclidean", "standardized", "rank"])
 QUICK = {"max_iter": 40}
 

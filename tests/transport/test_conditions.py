@@ -9,7 +9,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 from skot import ICNNTransport
-from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
+from tests.transport.maps import (
+    apply_monotone_map,
+    compute_l2_uvp,
+    draw_normal,
+    fit_quickly,
+    fit_transport,
+)
 
 
 def draw_conditional_pair(row_count, mean, seed):
@@ -118,19 +124,19 @@ def test_every_container_gives_the_same_map():
         make_batches(["a", "b"], 24, 0),
         distort_batches(make_batches(["a", "b"], 30, 1)),
     )
-    expected = fit_transport(source, target, conditions=["batch"]).transform(source)
+    expected = fit_quickly(source, target, conditions=["batch"]).transform(source)
     for hold in (
         lambda f: f.to_numpy(),
         lambda f: f.to_numpy().tolist(),
         lambda f: pl.DataFrame(f.to_dict("list")),
     ):
         assert_array_equal(
-            fit_transport(hold(source), hold(target), conditions=[-1]).transform(hold(source)),
+            fit_quickly(hold(source), hold(target), conditions=[-1]).transform(hold(source)),
             expected,
         )
 
 
-@pytest.mark.filterwarnings("ignore:No network beat the affine map")
+@pytest.mark.filterwarnings("ignore:The moved rows still clearly differ")
 def test_conditions_in_a_search():
     source, target = make_batches(["a", "b"], 600, 0), make_batches(["a", "b"], 500, 1)
     target[["x", "y"]] = apply_monotone_map(2 * target[["x", "y"]])
@@ -187,7 +193,7 @@ def test_many_small_batches_each_reach_the_whole_reference():
 def test_small_source_is_broadcast_to_every_category():
     treated, controls = make_shifted_batches(300, 20), draw_normal(30, 2, seed=2)
     source = pd.DataFrame(controls, columns=["x", "y"]).assign(batch="control")
-    transport = fit_transport(source, treated, conditions=["batch"], keep_conditions=False)
+    transport = fit_quickly(source, treated, conditions=["batch"], keep_conditions=False)
     asked = pd.concat([source.assign(batch=str(k)) for k in range(300)])
     means = transport.transform(asked).reshape(300, 30, 2).mean(1)
     assert_allclose(means, treated[["x", "y"]].to_numpy().reshape(20, 300, 2).mean(0), atol=0.2)
@@ -204,7 +210,7 @@ def test_a_small_far_batch_is_corrected():
     source = pd.concat([make_batches(["a"], 3000, 0), make_batches(["b"], 6, 1)])
     source.loc[source["batch"] == "b", "x"] += 100
     assert (
-        np.abs(correct_batches(source, draw_normal(300, 2, seed=2), max_iter=2000).mean()).max(
+        np.abs(correct_batches(source, draw_normal(300, 2, seed=2), max_iter=600).mean()).max(
             axis=None
         )
         < 0.3
@@ -216,7 +222,7 @@ def test_score_and_cost_are_those_of_the_sources_own_batches():
         distort_batches(make_batches(["a", "b"], 600, 0)),
         make_batches(["reference"], 300, 1),
     )
-    transport = fit_transport(source, reference, conditions=["batch"])
+    transport = fit_quickly(source, reference, conditions=["batch"])
     moves = transport.transform(source)[:, :2].astype(float) - source[["x", "y"]]
     assert transport.cost_ == pytest.approx((moves**2).sum(axis=1).mean())
     assert transport.dual_cost_ == pytest.approx(transport.cost_, rel=0.02)
@@ -243,7 +249,7 @@ DAYS = pd.date_range("2020-01-01", periods=2).repeat(20)
 def test_condition_dtypes_are_used_and_preserved(condition):
     values = np.float32(draw_normal(40, 1) + np.repeat([[0], [9]], 20, axis=0))
     source = pd.DataFrame({"x": values[:, 0], "when": condition})
-    transport = fit_transport(source, draw_normal(50, 1), conditions=["when"])
+    transport = fit_quickly(source, draw_normal(50, 1), conditions=["when"])
     moved = transport.transform(source)
     assert (pd.Series(list(moved[:, 1])) == pd.Series(list(condition))).all()
     assert abs(moved[:20, 0].mean() - moved[20:, 0].mean()) < 0.3
@@ -255,20 +261,20 @@ def test_arrow_tables_are_read_as_frames():
         make_batches(["a", "b"], 24, 0),
         distort_batches(make_batches(["a", "b"], 30, 1)),
     )
-    expected = fit_transport(source, target, conditions=["batch"]).transform(source)
+    expected = fit_quickly(source, target, conditions=["batch"]).transform(source)
     arrow_source, arrow_target = (
         pa.table(source.astype({"batch": "category"})),
         pa.table(target.iloc[:, ::-1]),
     )
     assert_array_equal(
-        fit_transport(arrow_source, arrow_target, conditions=["batch"]).transform(arrow_source),
+        fit_quickly(arrow_source, arrow_target, conditions=["batch"]).transform(arrow_source),
         expected,
     )
 
 
 def test_unseen_combination_warns():
     source = make_batches(["a", "a", "b"], 60, 0).assign(site=np.resize(["p", "q", "p"], 60))
-    transport = fit_transport(source, draw_normal(40, 2), conditions=["batch", "site"])
+    transport = fit_quickly(source, draw_normal(40, 2), conditions=["batch", "site"])
     with pytest.warns(UserWarning, match="'batch' = 'b', 'site' = 'q'"):
         transport.transform(source.assign(batch="b"))
 
@@ -281,7 +287,7 @@ def test_nonsmooth_numeric_effect_is_removed(kind):
     )
     noise = draw_normal(2920, 1)
     source = np.c_[noise + effect[:, None], number]
-    moved = fit_transport(source, draw_normal(500, 1, seed=2), conditions=[1]).transform(source)
+    moved = fit_quickly(source, draw_normal(500, 1, seed=2), conditions=[1]).transform(source)
     error = np.bincount(number, moved[:, 0] - noise[:, 0]) / np.bincount(number)
     assert np.abs(error).max() < 0.5
 
@@ -300,7 +306,7 @@ def test_target_with_some_conditions_keeps_that_covariate():
         ]
     )
     source = clean.assign(x=clean["x"] + 2 * (clean["batch"] == "a") * (1 + (clean["kind"] == "t")))
-    transport = fit_transport(
+    transport = fit_quickly(
         source, make_cells(list("ts"), 600, 2), conditions=["kind", "batch"], keep_conditions=False
     )
     assert np.abs(transport.transform(source)[:, 0] - clean["x"]).mean() < 0.2

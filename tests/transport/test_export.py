@@ -16,7 +16,7 @@ from skot._training import make_adam
 from skot.transport.brenier import training
 from tests.transport.maps import draw_normal, fit_transport
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training reached max_iter", "ignore:`torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
 
 def make_rows(row_count, seed, shift=0.0):
@@ -67,13 +67,10 @@ def test_traced_and_vectorised_modules_equal_transform(problem):
     assert_allclose(jacobian[:, columns], transport.jacobian(rows[1:2])[0], atol=1e-7)
 
 
-def test_exported_module_equals_transform_in_onnxruntime(problem, request, monkeypatch, tmp_path):
+def test_exported_module_equals_transform_in_onnxruntime(problem, request, tmp_path):
     import onnxruntime
 
-    # Each bisection adds the same operations to the graph, and seconds to its conversion.
-    monkeypatch.setattr("skot.transport.columns.column_maps._BISECTION_COUNT", 2)
-    transport, rows, _ = problem
-    expected = transport.transform(rows)
+    transport, rows, expected = problem
     program = torch.export.export(
         transport.to_torch().eval(),
         (rows[1:4].clone(),),

@@ -61,7 +61,8 @@ def test_univariate_barycenter_is_mean_quantile_function(metric):
     X = make_table(np.r_[a, b], np.repeat(["a", "b"], 600))
     assert (
         compute_l2_uvp(
-            fit_barycenter(X, metric=metric).transform(X), np.tile((a + b) / 2, 2)[:, None]
+            fit_barycenter(X, metric=metric, max_iter=100).transform(X),
+            np.tile((a + b) / 2, 2)[:, None],
         )
         < 0.7
     )

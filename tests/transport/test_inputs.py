@@ -13,7 +13,13 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skot import ICNNTransport
 from tests.containers import CONTAINERS
-from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
+from tests.transport.maps import (
+    apply_monotone_map,
+    compute_l2_uvp,
+    draw_normal,
+    fit_quickly,
+    fit_transport,
+)
 
 X, Z = draw_normal(300, 2), apply_monotone_map(draw_normal(250, 2, seed=1))
 
@@ -33,9 +39,9 @@ def expected(plain):
 def test_output_is_invariant_to_container(container):
     source, target = np.round(20 * X[:20] + 100), np.round(30 * Z[:20] + 100)
     hold = CONTAINERS[container]
-    moved = fit_transport(hold(source), hold(target)).transform(hold(source))
+    moved = fit_quickly(hold(source), hold(target)).transform(hold(source))
     assert moved.dtype == (np.float32 if container == "float32" else np.float64)
-    assert_allclose(moved, fit_transport(source, target).transform(source), rtol=1e-6)
+    assert_allclose(moved, fit_quickly(source, target).transform(source), rtol=1e-6)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "standardized", "rank"])
@@ -62,8 +68,8 @@ def test_float32_is_computed_in_float64(metric, target):
 def test_booleans_are_zeros_and_ones():
     source, target = X > 0, Z > 0.5
     assert_array_equal(
-        fit_transport(source, target).transform(source),
-        fit_transport(1.0 * source, 1.0 * target).transform(1.0 * source),
+        fit_quickly(source, target).transform(source),
+        fit_quickly(1.0 * source, 1.0 * target).transform(1.0 * source),
     )
 
 
@@ -153,7 +159,7 @@ def test_flat_samples(flat):
         return np.hstack([rows, extra])
 
     source, target = make_table(X, flat != "target"), make_table(Z, flat != "source")
-    transport = fit_transport(source, target)
+    transport = fit_quickly(source, target)
     moved = transport.transform(source)
     assert np.abs(transport.transform(draw_normal(50, 4))).max() < 100
     assert_allclose(moved.mean(0), target.mean(0), atol=0.1)
@@ -165,7 +171,7 @@ def test_flat_samples(flat):
 
 
 def test_single_point_target():
-    transport = fit_transport(X, [[1.0, 2.0]])
+    transport = fit_quickly(X, [[1.0, 2.0]])
     assert_array_equal(transport.transform(X[:2]), [[1, 2], [1, 2]])
     assert transport.dual_cost_ == pytest.approx(transport.cost_)
 
@@ -188,14 +194,14 @@ def test_target_columns_match_by_name(expected):
 
 def test_integer_labels_and_arrow_tables_match_by_label():
     source, target = pd.DataFrame(X[:30]), pd.DataFrame(Z[:30] + [0, 9])
-    transport = fit_transport(source, target[[1, 0]])
+    transport = fit_quickly(source, target[[1, 0]])
     assert_allclose(
-        expected := transport.transform(source), fit_transport(source, target).transform(source)
+        expected := transport.transform(source), fit_quickly(source, target).transform(source)
     )
     with pytest.raises(ValueError, match="same order"):
         transport.transform(source[[1, 0]])
     source, target = source.add_prefix("x"), pa.table(target.add_prefix("x")[["x1", "x0"]])
-    assert_allclose(fit_transport(source, target).transform(source), expected)
+    assert_allclose(fit_quickly(source, target).transform(source), expected)
 
 
 def test_a_heavy_repeated_row_does_not_shrink_the_sample():
@@ -218,18 +224,18 @@ def test_a_heavy_repeated_row_does_not_shrink_the_sample():
 def test_counts_onto_shifted_counts():
     source, target = np.random.default_rng(0).poisson(1.5, (2, 5000, 1))
     assert_array_equal(
-        fit_transport(source, target + 0.5).transform([[0], [1], [4]]), [[0.5], [1.5], [4.5]]
+        fit_quickly(source, target + 0.5).transform([[0], [1], [4]]), [[0.5], [1.5], [4.5]]
     )
 
 
 def test_more_columns_than_rows_give_the_shift():
     source, target, new = draw_normal(3, 40, 150)
-    assert np.mean((fit_transport(source, target + 1).transform(new) - new - 1) ** 2) < 0.1
+    assert np.mean((fit_quickly(source, target + 1).transform(new) - new - 1) ** 2) < 0.1
 
 
 def test_distant_tenth_of_target_is_kept():
     days = np.where(np.arange(1000) % 10 == 0, 365, np.arange(1000) // 10 % 25)[:, None]
-    assert fit_transport(source := draw_normal(1000, 1), days).transform(
+    assert fit_quickly(source := draw_normal(1000, 1), days).transform(
         source
     ).mean() == pytest.approx(days.mean(), 0.02)
 
@@ -296,14 +302,18 @@ def test_every_map_is_monotone_invertible_and_equivariant(n_source, n_target, fe
         rng.exponential(size=(n_target, feature_count)),
     )
     transport, new = (
-        fit_transport(source, target, match_marginals=False),
+        fit_quickly(source, target, metric="euclidean", match_marginals=False, max_iter=24),
         2 * rng.normal(size=(40, feature_count)),
     )
     moved = transport.transform(new)
     assert (((moved - moved[::-1]) * (new - new[::-1])).sum(1) >= -1e-9).all()
     if n_target > feature_count:
         assert_allclose(transport.inverse_transform(moved), new, atol=1e-6)
-    rescaled = fit_transport(
-        1024 * source + 64, 1024 * target + 64, match_marginals=False
+    rescaled = fit_quickly(
+        1024 * source + 64,
+        1024 * target + 64,
+        metric="euclidean",
+        match_marginals=False,
+        max_iter=24,
     ).transform(1024 * new + 64)
     assert compute_l2_uvp((rescaled - 64) / 1024, moved) < 0.1

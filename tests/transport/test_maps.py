@@ -149,7 +149,7 @@ def test_density_needs_the_normal_target(fitted):
 @pytest.mark.parametrize("solver", ["semidual", "minimax"])
 def test_warm_start_resumes_from_previous_network(solver):
     X, Z = SOURCE[:400], TARGET[:400]
-    transport = fit_transport(X, Z, solver=solver, warm_start=True, n_inner=2)
+    transport = fit_transport(X, Z, solver=solver, warm_start=True, n_inner=2, max_iter=60)
     before = transport.transform(NEW)
     transport.set_params(learning_rate=1e-9).fit(X, Z)
     assert compute_l2_uvp(transport.transform(NEW), before) < 1e-4
@@ -167,7 +167,7 @@ def test_warm_start_follows_rotated_data_and_more_rows():
     )
     before = transport.transform(np.c_[new, conditions[:500]])[:, :2]
     assert compute_l2_uvp(before, apply_monotone_map(new)) < 3
-    transport.set_params(learning_rate=1e-9).fit(
+    transport.set_params(learning_rate=1e-9, max_iter=8).fit(
         np.c_[X @ turn, conditions], np.c_[Z @ turn, conditions]
     )
     assert compute_l2_uvp(transport.transform(np.c_[new, conditions[:500]])[:, :2], before) < 1

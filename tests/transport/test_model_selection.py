@@ -16,10 +16,10 @@ GRID = {"learning_rate": [1e-9, 0.1]}
 
 
 def make_small_transport():
-    return ICNNTransport((16,), random_state=0)
+    return ICNNTransport((16,), max_iter=80, random_state=0)
 
 
-@pytest.mark.filterwarnings("ignore:No network beat the affine map")
+@pytest.mark.filterwarnings("ignore:The moved rows still clearly differ")
 @pytest.mark.parametrize("how", ["y", "fewer target rows", "routed", "scorer", "timestamps"])
 def test_search_picks_the_better_map(how):
     offset = 1.7e9 if how == "timestamps" else 0

@@ -13,7 +13,13 @@ from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.curves import Knots
 from skot.transport.columns.marginal import Domain
 from skot.transport.context import ConditionBatch
-from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
+from tests.transport.maps import (
+    apply_monotone_map,
+    compute_l2_uvp,
+    draw_normal,
+    fit_quickly,
+    fit_transport,
+)
 
 METRICS = ["euclidean", "standardized", "rank"]
 
@@ -41,7 +47,10 @@ def fitted(request):
         else {"metric": request.param}
     )
     return fit_transport(
-        make_mixed_type_data(800, 0.3, 0), make_mixed_type_data(800, -0.4, 1), **options
+        make_mixed_type_data(800, 0.3, 0),
+        make_mixed_type_data(800, -0.4, 1),
+        max_iter=100,
+        **options,
     )
 
 
@@ -66,7 +75,7 @@ def test_output_is_independent_of_batch_and_dtype(fitted):
 @pytest.mark.parametrize("metric", METRICS)
 def test_round_trip_and_jacobian_between_point_masses(metric):
     source, target = draw_normal(600, 2) * [1, 30], make_mixed_type_data(600, 0.3, 1)[:, [0, 3]]
-    transport = fit_transport(source, target, metric=metric)
+    transport = fit_transport(source, target, metric=metric, max_iter=60)
     moved = transport.transform(source)
     wet = source[moved[:, 0] > 0][:40]
     assert_allclose(transport.inverse_transform(transport.transform(wet)), wet, atol=1e-5)
@@ -79,7 +88,7 @@ def test_round_trip_and_jacobian_between_point_masses(metric):
 
 def test_without_matching_the_map_is_the_gradient():
     source, target = draw_normal(300, 2), make_mixed_type_data(300, 0, 1)[:, :2]
-    transport = fit_transport(source, target, match_marginals=False)
+    transport = fit_transport(source, target, metric="euclidean", match_marginals=False)
     slopes = [
         transport.potential(source + h) - transport.potential(source - h) for h in 1e-6 * np.eye(2)
     ]
@@ -93,7 +102,7 @@ def test_univariate_transform_matches_target_zero_fraction():
         make_mixed_type_data(1500, -0.6, 1)[:, :1],
     )
     for metric in ("euclidean", "rank"):
-        moved = fit_transport(source, target, metric=metric).transform(source)
+        moved = fit_quickly(source, target, metric=metric).transform(source)
         assert (moved == 0).mean() == pytest.approx((target == 0).mean(), abs=0.01)
 
 
@@ -109,10 +118,10 @@ def test_standardized_metric_ignores_the_columns_units():
         apply_monotone_map(draw_normal(400, 2, seed=1)) @ [[1, 0.5], [0.5, 1]],
         [1e-3, 50],
     )
-    plain = fit_transport(source, target, metric="standardized").transform(source)
-    scaled = fit_transport(source * scale, target * scale, metric="standardized").transform(
-        source * scale
-    )
+    plain = fit_transport(source, target, metric="standardized", max_iter=60).transform(source)
+    scaled = fit_transport(
+        source * scale, target * scale, metric="standardized", max_iter=60
+    ).transform(source * scale)
     assert compute_l2_uvp(scaled / scale, plain) < 0.01
 
 
@@ -122,7 +131,8 @@ def test_rank_metric_ignores_increasing_changes():
         [np.sqrt(source[:, 0]), 7.5 * source[:, 1:3], np.log(source[:, 3]), source[:, 4] ** 3]
     )
     first, second = (
-        fit_transport(rows, target, metric="rank").transform(rows) for rows in (source, changed)
+        fit_transport(rows, target, metric="rank", max_iter=60).transform(rows)
+        for rows in (source, changed)
     )
     assert np.abs(stats.rankdata(first, axis=0) - stats.rankdata(second, axis=0)).mean() < 3
 
@@ -134,7 +144,7 @@ def test_each_category_matches_its_zero_fraction():
         make_mixed_type_data(1600, batch - 0.5, 1)[:, [0, 4]],
     )
     source, target = (np.c_[rows.astype(object), batch.astype(str)] for rows in (source, target))
-    moved = fit_transport(source, target, conditions=[2]).transform(source)
+    moved = fit_quickly(source, target, conditions=[2]).transform(source)
     for k in (0, 1):
         assert (moved[k::2, 0] == 0).mean() == pytest.approx(
             (target[k::2, 0] == 0).mean(), abs=0.02
@@ -144,7 +154,7 @@ def test_each_category_matches_its_zero_fraction():
 @pytest.mark.parametrize("metric", METRICS)
 def test_density_integrates_to_one(metric):
     X = np.exp(0.5 * draw_normal(500, 2) @ [[1, 0.6], [0, 1]]) * [1, 20]
-    transport = fit_transport(X, metric=metric)
+    transport = fit_transport(X, metric=metric, max_iter=60)
     axes = np.linspace(-2, 9, 300), np.linspace(-50, 250, 300)
     grid = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
     area = np.diff(axes[0])[0] * np.diff(axes[1])[0]
@@ -166,7 +176,7 @@ def test_skewed_columns_in_mixed_units_become_normal():
 
 def test_draws_keep_ties_signs_and_constants():
     X = np.c_[make_mixed_type_data(800, 0, 0), np.full(800, 0.1)]
-    transport = fit_transport(X)
+    transport = fit_quickly(X)
     draws = transport.sample(3000, random_state=0)
     assert_within_support(draws, X)
     assert_array_equal(draws[:, 5], 0.1)

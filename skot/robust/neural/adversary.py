@@ -29,10 +29,12 @@ from skot.robust.limits import Limits
 LossFunction = Callable[[Tensor], Tensor]
 
 ASCENT_STEP_COUNT, PENALTY_STEP_COUNT = 3, 5  # gradient steps, under a budget and under a fixed λ
-# In units of √rho. A gradient taken near the row misses the direction of the far moves.
-_PROBE_DISTANCE, _SIGN_DISTANCE, _FORWARD_DISTANCES = 2.5, 1.5, (0.5, 1.0, 2.0, 4.0, 8.0)
+# Distances are in units of √rho. A gradient taken near the row misses the direction of the far
+# moves, and those are farther when epsilon is small.
+_PROBE_DISTANCE, _NOISE_PROBE_DISTANCE, _SIGN_DISTANCE = 2.0, 3.0, 1.5
+_FORWARD_DISTANCES = 0.5, 1.0, 2.0, 4.0, 8.0
 # If epsilon² < rho, most of the budget is noise, whose far point may lie behind the row.
-_BACKWARD_DISTANCES, _NOISE_BACKWARD_DISTANCES = (-1.0,), (-0.4, -1.5, -5.0)
+_BACKWARD_DISTANCES = -0.4, -1.5, -5.0
 _HUGE_SLOPE = 1e30  # times any positive distance from a bound, it exceeds any gradient
 
 
@@ -110,8 +112,9 @@ class LineAdversary:
             ahead, behind = self.compute_losses(self._clip(probes))
         sign = torch.where(behind > ahead, -1.0, 1.0)[..., None]
         total, direction = total.mul_(sign), direction.mul_(sign)
+        distance = _PROBE_DISTANCE if self.limits.epsilon > 1.1 * unit else _NOISE_PROBE_DISTANCE
         for _ in range(step_count - 1):
-            total += _normalize(evaluate_at(self._clip(_PROBE_DISTANCE * unit * direction))[1])
+            total += _normalize(evaluate_at(self._clip(distance * unit * direction))[1])
             direction = _normalize(total)
         return direction, slope, clean_loss
 
@@ -119,12 +122,12 @@ class LineAdversary:
         """Return each row's distances: from zero backward, up to epsilon, and beyond it."""
         rho, epsilon = self.limits
         unit, limit = (math.sqrt(rho) * jitter).expand_as(slope), epsilon / math.sqrt(rho)
-        backward = _NOISE_BACKWARD_DISTANCES if limit < 1 else _BACKWARD_DISTANCES
+        backward = _BACKWARD_DISTANCES if limit < 1 else ()
         inner = [(k * unit).clamp(max=epsilon) for k in _FORWARD_DISTANCES if k < limit]
+        if limit > 1:  # these take the place of the shortest distance
+            inner[0] = self._solve_linearized_shifts(slope)
         if 0 < limit < _FORWARD_DISTANCES[-1]:
             inner.append(torch.full_like(slope, epsilon))
-        if limit > 1:
-            inner.append(self._solve_linearized_shifts(slope))
         far = [(k * unit).clamp(min=1.1 * epsilon) for k in _FORWARD_DISTANCES if k > limit]
         if not (far and self.allows_noise):
             return [[0 * unit], inner, []]

@@ -25,7 +25,7 @@ from skot.transport.brenier.problem import LatentProblem, LatentSample
 from skot.transport.brenier.semidual import SemiDual
 
 _N_CHECKS = 15
-_MIN_REFIT_FRACTION = 0.03  # a smaller fraction of the weight, held out, changes the map too little
+MIN_REFIT_FRACTION = 0.03  # a smaller fraction of the weight, held out, changes the map too little
 _FINISH_STEPS, _FINISH_RATE = 1 / 5, 1 / 3  # as fractions of the plan's
 _MIN_STEPS, _MIN_FRACTION = 150, 0.4  # before which a network may still trail the affine map
 _LARGE_SAMPLE_SIZE = 3000
@@ -71,7 +71,7 @@ def train_potential(
 
     # 1. Train without the held-out points, until the steps run out or their loss turns up.
     unseen = max(side.validation_fraction for side in (problem.source, problem.target))
-    final_step_count = int(_FINISH_STEPS * config.n_steps) if unseen > _MIN_REFIT_FRACTION else 0
+    final_step_count = int(_FINISH_STEPS * config.n_steps) if unseen > MIN_REFIT_FRACTION else 0
     n_steps = config.n_steps - final_step_count
 
     min_steps = min(

@@ -74,10 +74,10 @@ def draw_truncated_normal(lower: Tensor, upper: Tensor, position: Tensor) -> tup
 
 
 def draw_imputations(
-    lower: Array, upper: Array, features: Matrix, weight: Array, count: int, seed: int = 0
+    lower: Array, upper: Array, features: Matrix, weight: Array, count: int
 ) -> list[Array]:
     """Return `count` draws of the normal scores within their intervals, given the `features`."""
-    rng, (row_count, column_count) = np.random.default_rng(seed), lower.shape
+    rng, (row_count, column_count) = np.random.default_rng(0), lower.shape
     columns = np.flatnonzero((upper > lower).any(0)).tolist()
     if not columns:
         return [lower]

@@ -13,7 +13,7 @@ from skot.transport.columns.imputation import Gaussian, sweep_cells
 from skot.transport.context import ConditionBatch
 
 _MEDIAN_SWEEPS = 2
-_DRAW_COUNT = 24  # for each row, in the integral of a density
+_DRAW_COUNT, _JOINT_DRAW_COUNT = 24, 128  # in a density's integral; the latter over several gaps
 _NARROW_INTERVAL = 0.2  # in conditional standard deviations: the midpoint rule is then accurate
 _PROPOSAL_WIDTH = 1.4  # a sweep's conditional distributions are narrower than the joint one
 
@@ -66,19 +66,44 @@ def integrate_cells(
     width = (cells.upper - cells.lower) * gaussian.precision.diagonal()[:, None].sqrt()
     is_wide = (width > _NARROW_INTERVAL).any(0)
 
+    if is_unknown.any():
+        center, root = condition_on_known_cells(cells.point, is_unknown, Gaussian(mean, precision))
+
     def compute_log_weight(points: Tensor, position: Tensor) -> Tensor:
         part = Cells(*(tensor[:, points] for tensor in cells))._replace(position=position[:, None])
-        drawn, log_proposal = sweep_cells(part, Gaussian(mean[:, points], precision), columns)
-        return compute_log_density(drawn, context.select_points(points)) - log_proposal
+        log_proposal = torch.zeros_like(part.point[0])
+        if (is_open := is_unknown[:, points]).any():
+            # Unknown cells are drawn jointly: one at a time, correlated ones would hardly move.
+            score = torch.special.ndtri(position)[:, None] * is_open
+            step = torch.linalg.solve_triangular(root[points].mT, score.T[..., None], upper=True)
+            drawn = center[:, points] + step[..., 0].T
+            part = Cells(*(torch.where(is_open, drawn, item) for item in part[:3]), part.position)
+            log_scale = root[points].diagonal(dim1=1, dim2=2).T.log()
+            log_proposal += (log_scale - (score**2 + math.log(2 * math.pi)) * is_open / 2).sum(0)
+        drawn, log_tied = sweep_cells(part, Gaussian(mean[:, points], precision), columns)
+        return compute_log_density(drawn, context.select_points(points)) - log_proposal - log_tied
 
     if not is_wide.all():
         log_unit[~is_wide] += compute_log_weight(~is_wide, torch.full_like(y[:, 0], 0.5))
-    if is_wide.any():
-        # A Latin hypercube, so that the draws of each column are stratified.
-        design = qmc.LatinHypercube(len(y), scramble=False, seed=0).random(_DRAW_COUNT)
-        log_weights = [compute_log_weight(is_wide, position) for position in as_tensor(design, y)]
-        log_unit[is_wide] += torch.stack(log_weights).logsumexp(0) - math.log(_DRAW_COUNT)
+    is_hard = is_unknown.sum(0) > 1
+    for points, count in (is_wide & ~is_hard, _DRAW_COUNT), (is_hard, _JOINT_DRAW_COUNT):
+        if points.any():
+            # A Latin hypercube, so that the draws of each column are stratified.
+            design = as_tensor(qmc.LatinHypercube(len(y), scramble=False, seed=0).random(count), y)
+            log_weights = [compute_log_weight(points, position) for position in design]
+            log_unit[points] += torch.stack(log_weights).logsumexp(0) - math.log(count)
     return log_unit
+
+
+def condition_on_known_cells(
+    point: Tensor, is_unknown: Tensor, gaussian: Gaussian
+) -> tuple[Tensor, Tensor]:
+    """Return the unknown cells' mean, and for each row the Cholesky factor of their precision."""
+    mask = is_unknown.T.to(point.dtype)
+    matrices = gaussian.precision * mask[:, None] * mask[:, :, None] + torch.diag_embed(1 - mask)
+    root = torch.linalg.cholesky(matrices)
+    force = mask * (gaussian.precision @ ((point - gaussian.mean) * ~is_unknown)).T
+    return gaussian.mean - torch.cholesky_solve(force[..., None], root)[..., 0].T, root
 
 
 def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: Gaussian) -> Cells:

@@ -10,7 +10,7 @@ from scipy.ndimage import median_filter
 from scipy.special import ndtr, ndtri
 
 from skot._arrays import Array
-from skot._table.sample import Sample
+from skot._table.sample import Sample, select_row_subset
 
 MARGINAL_ROWS = 50_000  # estimate a quantile's level to a quarter of a percent
 
@@ -38,6 +38,7 @@ class Support(NamedTuple):
     minimum: float
     maximum: float
     domain: Domain
+    atom_mass: float = 0.0  # of the largest atom
 
     @property
     def is_constant(self) -> bool:
@@ -141,13 +142,19 @@ class Marginal:
 
 
 def estimate_supports(sample: Sample, label_columns: Collection[int] = ()) -> list[Support]:
-    """Return what each column holds. `label_columns` hold the codes of categories."""
-    subsample = sample.subsample_rows(MARGINAL_ROWS)
-    extremes = zip(sample.values.min(0).tolist(), sample.values.max(0).tolist())
-    return [
-        _estimate_support(Marginal.from_column(column, subsample.weight), *pair, j in label_columns)
-        for j, (column, pair) in enumerate(zip(subsample.values.T, extremes))
-    ]
+    """Return what each column's observed cells hold. `label_columns` hold the codes of categories."""
+    rows, supports = select_row_subset(len(sample.weight), MARGINAL_ROWS), []
+    lower, upper = np.nanmin(sample.values, 0).tolist(), np.nanmax(sample.values, 0).tolist()
+    for j, (column, *extremes) in enumerate(zip(sample.values.T, lower, upper)):
+        # A subsample would miss a rare label.
+        subset = slice(None) if j in label_columns else rows
+        column, weight = column[subset], sample.weight[subset]
+        is_observed = ~np.isnan(column)
+        if not is_observed.any():
+            column, weight, is_observed = np.array(extremes), np.ones(2), np.ones(2, bool)
+        marginal = Marginal.from_column(column[is_observed], weight[is_observed])
+        supports.append(_estimate_support(marginal, extremes[0], extremes[1], j in label_columns))
+    return supports
 
 
 def _estimate_support(
@@ -179,7 +186,8 @@ def _estimate_support(
     has_gaps = is_discrete and not is_integer and len(values) > 1
     resolution = float(np.median(np.diff(values))) if has_gaps else 1.0
     domain = Domain(bounds[0], bounds[1], is_integer, resolution)
-    return Support(values[is_atom], bool(is_discrete), minimum, maximum, domain)
+    atom_mass = float(marginal.mass[is_atom].max(initial=0))
+    return Support(values[is_atom], bool(is_discrete), minimum, maximum, domain, atom_mass)
 
 
 def _find_atoms(marginal: Marginal) -> Array:

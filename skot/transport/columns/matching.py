@@ -13,21 +13,19 @@ import numpy as np
 from scipy.special import ndtr
 
 from skot._arrays import Array
-from skot._table.sample import Sample, compute_effective_size
+from skot._table.sample import Sample, group_row_indices
+from skot.transport.columns.categories import Categories
 from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.curves import Knots
 from skot.transport.columns.equalities import find_equalities
 from skot.transport.columns.marginal import MARGINAL_ROWS, Marginal, Support
-from skot.transport.columns.metric import Categories, MetricSpaceSample, compute_mean_and_std
+from skot.transport.columns.metric import MetricSpaceSample, compute_mean_and_std
+from skot.transport.conditions.encoder import Encoder
 
 _ROUNDING = 1e-10  # of the range: the images of equal rows differ by less
-_PRIOR_ROWS = 20  # of all categories are added to each, which shrinks a small one's curve
-# A column is missed if its KS distance exceeds a critical value, in standard errors, and a minimum.
-# The critical value is lower for a column in small units, which the loss hardly sees, and beside a
-# tied column, which distorts the others.
-_CRITICAL_VALUE, _SUSPECT_CRITICAL_VALUE, _MIN_KS_DISTANCE = 2.3, 1.0, 0.02
+_MIN_CATEGORY_ROWS = 50  # for its own quantiles to be more accurate than ∇g is
+_SIGNIFICANCE, _MIN_KS_DISTANCE = 0.05, 0.02  # the first is shared by all columns and categories
 _TIE_WIDTH = 1e-3  # of the range: enough to order tied rows, and too little to move them
-_LOW_VARIANCE = 0.3  # of the largest standard deviation
 _ATOM_MARGIN = 0.05  # of the gap to the next value, within which an atom maps to itself
 
 
@@ -47,65 +45,59 @@ class MarginalMatchingProblem:
     choice: Array
     supports: list[Support]  # the reference's
 
-    def estimate_marginals(self, j: int) -> list[tuple[Marginal, Marginal]]:
-        moved = _estimate_marginals(self.moved, self.moved_rows, j, _ROUNDING)
-        return list(zip(moved, _estimate_marginals(self.reference, self.reference_rows, j, 0.0)))
+    def estimate_marginals(self, j: int, tolerance: float = 0.0) -> list[tuple[Marginal, Marginal]]:
+        """`tolerance` is the reference's rounding, if its values are latent too."""
+        moved, reference = self.moved, self.reference
+        return [
+            (
+                Marginal.from_column(moved.values[own, j], moved.weight[own], _ROUNDING),
+                Marginal.from_column(
+                    reference.values[other, j], reference.weight[other], tolerance
+                ),
+            )
+            for own, other in zip(self.moved_rows, self.reference_rows)
+        ]
 
 
 def make_matching_problem(
-    moved: Sample,
-    reference: Sample,
-    category: list[Array],
-    category_count: int,
-    supports: list[Support],
+    moved: Sample, reference: Sample, encoder: Encoder, supports: list[Support]
 ) -> MarginalMatchingProblem:
-    """`category` has that of each moved row, and of each of the reference's."""
-    categories = Categories.from_rows(category[0], moved.weight, category_count)
-    own = np.flatnonzero(categories.choice)
-    row_sets = [
-        np.arange(len(reference.weight)),
-        *(np.flatnonzero(category[1] == k) for k in own),
-    ]
-    reference_rows = Categories(
-        [rows if len(rows) else row_sets[0] for rows in row_sets], categories.choice
+    categories = Categories.from_sample(moved, encoder, _MIN_CATEGORY_ROWS)
+    groups = group_row_indices(
+        encoder.find_categories(reference.conditions), len(categories.choice)
     )
+    all_rows = np.arange(len(reference.weight))
+    row_sets = [
+        groups[k] if len(groups[k]) else all_rows for k in np.flatnonzero(categories.choice)
+    ]
+    reference_rows = Categories([all_rows, *row_sets], categories.choice).subsample_row_sets()
     return MarginalMatchingProblem(
         moved,
         categories.subsample_row_sets(),
         reference,
-        reference_rows.subsample_row_sets(),
+        reference_rows,
         categories.choice,
         supports,
     )
 
 
-def add_mismatched_columns(chosen: Array, working: MarginalMatchingProblem, size: float) -> Array:
-    """Add the columns that ∇g clearly misses, in working coordinates, in any large category."""
-    moved, reference = working.moved, working.reference
-    std = reference.values[working.reference_rows[0]].std(0, np.float64)
-    is_suspect = chosen.any() | (std < _LOW_VARIANCE * std.max())
-    errors = np.where(is_suspect, _SUSPECT_CRITICAL_VALUE, _CRITICAL_VALUE)
-    # No column map can give a flat source the spread that it lacks.
-    can_match = moved.values[working.moved_rows[0]].std(0) > std / 2
-    missed = chosen.copy()
-    for k, (moved_rows, reference_rows) in enumerate(
-        zip(working.moved_rows, working.reference_rows)
-    ):
-        sizes = (
-            compute_effective_size(moved.weight[moved_rows]),
-            compute_effective_size(reference.weight[reference_rows]),
-            size,
-        )
-        # Among many categories, some will look bad by chance.
-        needed = errors if k == 0 else np.full_like(errors, _CRITICAL_VALUE)
-        allowed = np.maximum(needed * np.sqrt(2 / min(sizes)), _MIN_KS_DISTANCE)
-        for j in np.flatnonzero(~missed & can_match & (std > 0)):
-            actual = Marginal.from_column(moved.values[moved_rows, j], moved.weight[moved_rows])
-            expected = Marginal.from_column(
-                reference.values[reference_rows, j], reference.weight[reference_rows]
-            )
-            missed[j] = actual.compute_ks_distance(expected) > allowed[j]
-    return missed
+def has_missed_column(working: MarginalMatchingProblem, size: float) -> bool:
+    """Return whether a KS test rejects some column of ∇g's output, in some large category."""
+    test_count = len(working.supports) * len(working.moved_rows)
+    critical_value = np.sqrt(np.log(2 * test_count / _SIGNIFICANCE) / 2)
+    for j in np.flatnonzero(find_matchable_columns(working)).tolist():
+        for actual, expected in working.estimate_marginals(j):
+            row_count = min(size, actual.count.sum(), expected.count.sum())
+            allowed = max(critical_value * np.sqrt(2 / row_count), _MIN_KS_DISTANCE)
+            if actual.compute_ks_distance(expected) > allowed:
+                return True
+    return False
+
+
+def find_matchable_columns(working: MarginalMatchingProblem) -> Array:
+    """No curve can give a flat source the spread that it lacks."""
+    std = working.reference.values[working.reference_rows[0]].std(0, np.float64)
+    return (std > 0) & (working.moved.values[working.moved_rows[0]].std(0) > std / 2)
 
 
 def find_crossed_columns(sample: Sample, supports: list[Support]) -> Array:
@@ -125,48 +117,65 @@ def compute_unreachable_distance(problem: MarginalMatchingProblem) -> float:
     return distance
 
 
+def match_ranks(
+    latent: MarginalMatchingProblem, is_missed: Array, metric: MetricSpaceSample, target: Sample
+) -> Matching:
+    """Return the target's own curves, moved from its latent quantiles to those of ∇g's output."""
+    # Each set of curves serves a category that has its own on either side.
+    choices = np.c_[latent.choice, metric.maps.choice.numpy()]
+    sets, choice = np.unique(choices, axis=0, return_inverse=True)
+    knots = {}
+    for j, curves in metric.knots.items():
+        knots[j] = [curves[k]._replace(domain=latent.supports[j].domain) for k in sets[:, 1]]
+        if is_missed[j]:
+            marginals = latent.estimate_marginals(j, _ROUNDING)
+            knots[j] = [_move_knots(item, *marginals[k]) for item, k in zip(knots[j], sets[:, 0])]
+    maps = _make_constrained_maps(knots, choice.ravel(), target, metric.sample)
+    matched = [j for j in knots if is_missed[j] or latent.supports[j].domain.is_integer]
+    return Matching(replace(maps, is_gaussian=bool(metric.maps.tied_columns)), matched)
+
+
+def _move_knots(knots: Knots, moved: Marginal, reference: Marginal) -> Knots:
+    """Beyond the reference's range, a knot moves as far as the outermost row does."""
+    inside = np.clip(knots.x, reference.values[0], reference.values[-1])
+    levels = np.interp(inside, reference.values, reference.middles)
+    x = np.interp(levels, moved.middles, moved.values) + (knots.x - inside)
+    # A trace of the old positions keeps the curve strictly increasing.
+    return knots._replace(x=x + 1e-6 * (knots.x - x))
+
+
 def match_target(
     problem: MarginalMatchingProblem, is_missed: Array, is_crossed: Array, metric: MetricSpaceSample
 ) -> Matching:
-    """Return the curves from ∇g's output to the target's units.
+    """Return the curves from ∇g's output to the target's units, where the metric only scales.
 
     A missed column is matched throughout. One that only crossed a bound is corrected where it is
     wrong, which avoids the noise of the other quantiles.
     """
-    # Each set of curves serves a category that has its own on either side.
-    metric_choice = np.broadcast_to(metric.maps.choice.numpy(), len(problem.choice))
-    sets, choice = np.unique(np.c_[problem.choice, metric_choice], axis=0, return_inverse=True)
-
     knots: dict[int, list[Knots]] = {}
     matched = []
     for j, support in enumerate(problem.supports):
-        unit = _get_working_unit(metric, j)
+        unit = float(metric.unit[j])
         if (is_missed[j] or is_crossed[j]) and not support.is_constant:
             fit_knots = (
                 _fit_quantile_map if is_missed[j] else partial(_fit_round_trip_map, unit=unit)
             )
-            own = [fit_knots(*marginals, support) for marginals in problem.estimate_marginals(j)]
             # Beyond the fitted rows, nothing shows that ∇g stretches too little.
-            limit = np.inf if metric.maps.is_gaussian else unit
-            knots[j] = [own[k]._replace(max_tail_slope=limit) for k in sets[:, 0]]
+            knots[j] = [
+                fit_knots(*marginals, support)._replace(max_tail_slope=unit)
+                for marginals in problem.estimate_marginals(j)
+            ]
         elif j in metric.knots or support.is_restricted:
             # The source's own rows must not reach the bend.
             moved = unit * problem.moved.values[:, j]
             reached = support._replace(
                 minimum=min(support.minimum, moved.min()), maximum=max(support.maximum, moved.max())
             )
-            own = [
-                _restrict_curve(item, reached)
-                for item in metric.knots.get(j, [Knots.from_slope(1.0)])
-            ]
-            knots[j] = [own[min(k, len(own) - 1)] for k in sets[:, 1]]
+            knots[j] = [_restrict_line(unit, reached)] * len(problem.moved_rows)
         if (is_missed[j] or is_crossed[j] or support.domain.is_integer) and not support.is_constant:
             matched.append(j)
-    maps = _make_constrained_maps(knots, choice.ravel(), problem.reference, metric.sample)
-    has_ranked_ties = metric.maps.is_gaussian and bool(metric.maps.tied_columns)
-    return Matching(
-        replace(maps, is_gaussian=has_ranked_ties, tie_rule=metric.maps.tie_rule), matched
-    )
+    maps = _make_constrained_maps(knots, problem.choice, problem.reference, metric.sample)
+    return Matching(maps, matched)
 
 
 def match_source(
@@ -185,7 +194,7 @@ def match_source(
                 for marginals in problem.estimate_marginals(j)
             ]
         elif support.is_restricted:
-            knots[j] = [_restrict_curve(Knots.from_slope(1.0), support)] * set_count
+            knots[j] = [_restrict_line(1.0, support)] * set_count
     return _make_constrained_maps(
         knots, np.zeros(1, int) if problem is None else problem.choice, source, source
     )
@@ -202,32 +211,6 @@ def _make_constrained_maps(
         knots.setdefault(j, [Knots.from_slope(1.0)] * len(next(iter(knots.values()))))
     maps = ColumnMaps.from_knots(dict(sorted(knots.items())), choice)
     return maps.add_equalities(equalities, compute_mean_and_std(latent)[1]) if equalities else maps
-
-
-def _get_working_unit(metric: MetricSpaceSample, j: int) -> float:
-    """The size of a working unit, where the metric only scales a column."""
-    slope = metric.knots[j][0].slope if j in metric.knots else None
-    return 1.0 if slope is None else float(slope[0])
-
-
-def _estimate_marginals(
-    sample: Sample, row_sets: list[Array], j: int, tolerance: float
-) -> list[Marginal]:
-    column, all_rows = sample.values[:, j], row_sets[0]
-    marginals = [Marginal.from_column(column[all_rows], sample.weight[all_rows], tolerance)]
-    prior = marginals[0].quantile((np.arange(_PRIOR_ROWS) + 0.5) / _PRIOR_ROWS)
-    for rows in row_sets[1:]:
-        own = (
-            sample.weight[rows]
-            * compute_effective_size(sample.weight[rows])
-            / sample.weight[rows].sum()
-        )
-        marginals.append(
-            Marginal.from_column(
-                np.r_[column[rows], prior], np.r_[own, np.ones(_PRIOR_ROWS)], tolerance
-            )
-        )
-    return marginals
 
 
 def _fit_quantile_map(moved: Marginal, reference: Marginal, support: Support) -> Knots:
@@ -265,14 +248,11 @@ def _fit_round_trip_map(
     return knots._replace(x=np.clip(knots.x, minimum, maximum) / unit)
 
 
-def _restrict_curve(knots: Knots, support: Support) -> Knots:
-    """Give a curve the support's domain. A line bends half way from the data to a bound at zero."""
+def _restrict_line(slope: float, support: Support) -> Knots:
+    """Return a line within the support's domain, which bends half way to a bound at zero."""
     lower, upper = support.domain[:2]
-    if knots.slope is not None and len(knots.x) == 1 and 0 in (lower, upper):
-        knots = Knots.from_slope(
-            knots.slope[0], (support.minimum if lower == 0 else support.maximum) / 2
-        )
-    return knots._replace(domain=support.domain)
+    bend = support.minimum / 2 if lower == 0 else support.maximum / 2 if upper == 0 else 0.0
+    return Knots.from_slope(slope, bend)._replace(domain=support.domain)
 
 
 def make_tie_splitting_maps(
@@ -281,10 +261,9 @@ def make_tie_splitting_maps(
     """Return the metric's lines with a narrow flat piece at each atom, and knots for the hash."""
     sample, knots = sample.subsample_rows(MARGINAL_ROWS), {}
     for j, support in enumerate(supports):
-        unit = _get_working_unit(metric, j)
-        if support.is_constant:
-            if j in metric.knots:
-                knots[j] = metric.knots[j]
+        unit, own = float(metric.unit[j]), metric.knots.get(j, [])
+        if support.is_constant or (own and len(own[0].x) > 1):  # or its tails are compressed
+            knots |= {j: own} if own else {}
             continue
         marginal = Marginal.from_column(sample.values[:, j], sample.weight)
         levels, values = marginal.select_knots(support)

@@ -1,7 +1,6 @@
 """What "moving least" means: the working coordinates in which distances are Euclidean."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -9,45 +8,23 @@ from scipy.special import ndtr, ndtri
 from skot._arrays import Array, compute_column_means, iter_row_slices
 from skot._table.sample import (
     Sample,
-    compute_effective_size,
-    group_row_indices,
-    select_row_subset,
 )
 from skot._training import as_tensor
+from skot.transport.columns.categories import MIN_CURVE_ROWS, Categories, iter_shrunk_columns
 from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.curves import Knots
 from skot.transport.columns.imputation import draw_imputations
 from skot.transport.columns.marginal import MARGINAL_ROWS, Marginal, Support
 from skot.transport.columns.mixture import fit_smooth_knots
+from skot.transport.columns.outliers import compress_tails, make_tail_knots
 from skot.transport.conditions.encoder import Encoder
 from skot.transport.settings import Metric
 
-_OWN_CURVE_ROWS = 50  # a smaller category uses the common curves
+_LARGE_ATOM = 0.05  # of the rows
 _MAX_IMPUTATIONS, _MAX_IMPUTED_ROWS = 8, 40_000  # copies of a tied sample, and their rows
 _SKEWED = 0.5  # beyond four standard errors too
 _MIXED_SCALES = 3  # the ratio of the largest standard deviation to the smallest
 _EXPECTED_CROSSINGS = 3  # rows that a normal column would have beyond zero, had it no bound
-
-
-class Categories(NamedTuple):
-    """Which rows make each set of curves: all rows, and then those of each large category."""
-
-    rows: list[Array]
-    choice: Array  # each category's index among those; the last is for one that was never seen
-
-    @classmethod
-    def from_rows(cls, category: Array, weight: Array, category_count: int) -> "Categories":
-        rows, choice = [np.arange(len(weight))], np.zeros(category_count + 1, int)
-        if category_count > 1:
-            for k, own in enumerate(group_row_indices(category, category_count)):
-                if len(own) and compute_effective_size(weight[own]) >= _OWN_CURVE_ROWS:
-                    choice[k] = len(rows)
-                    rows.append(own)
-        return cls(rows, choice)
-
-    def subsample_row_sets(self) -> list[Array]:
-        """Enough of each set's rows for its quantiles."""
-        return [rows[select_row_subset(len(rows), MARGINAL_ROWS)] for rows in self.rows]
 
 
 @dataclass(frozen=True)
@@ -58,6 +35,7 @@ class MetricSpaceSample:
     knots: dict[int, list[Knots]]
     maps: ColumnMaps
     training_sample: Sample  # with several imputations of each row, if it has ties
+    unit: Array  # of each column, where the metric only scales it
 
     @property
     def imputation_gain(self) -> float:
@@ -70,8 +48,14 @@ class MetricSpaceSample:
         return float(1 + (count - 1) * np.mean(within / (values.var(0) + 1e-300)))
 
 
+def choose_pair_metric(supports: list[Support], has_labels: bool) -> Metric:
+    """Brenier's theorem covers no source with an atom, and no gradient reaches such a target."""
+    masses = [support.atom_mass for support in supports if not support.is_constant]
+    return "rank" if has_labels or max(masses, default=0) >= _LARGE_ATOM else "euclidean"
+
+
 def choose_density_metric(source: Sample, supports: list[Support]) -> Metric:
-    """The normal's units are arbitrary, so use ranks unless the columns already resemble it."""
+    """A target without units of its own takes ranks, unless the columns are nearly normal."""
     varies = [not support.is_constant for support in supports]
     if not any(varies):
         return "euclidean"
@@ -89,9 +73,7 @@ def choose_density_metric(source: Sample, supports: list[Support]) -> Metric:
 
 
 def compute_mean_and_std(sample: Sample) -> tuple[Array, Array]:
-    """Each column's mean and standard deviation. A constant column's standard deviation is taken
-    as 1.
-    """
+    """Return each column's mean and standard deviation, which is 1 for a constant column."""
     mean = compute_column_means(sample.values, sample.weight)
     parts = (
         sample.weight[rows] @ (sample.values[rows] - mean) ** 2
@@ -119,14 +101,18 @@ def compute_pooled_std(*samples: Sample) -> Array:
     return np.sqrt(np.where(variance > 0, variance, 1))
 
 
-def keep_coordinates(sample: Sample) -> MetricSpaceSample:
-    return MetricSpaceSample(sample, {}, ColumnMaps.make_identity(), sample)
-
-
-def standardize_sample(sample: Sample, std: Array) -> MetricSpaceSample:
-    knots = {j: [Knots.from_slope(scale)] for j, scale in enumerate(std)}
-    sample = sample._replace(values=sample.values / std)
-    return MetricSpaceSample(sample, knots, ColumnMaps.from_knots(knots, np.zeros(1, int)), sample)
+def scale_sample(sample: Sample, unit: Array, bulk: Array | None = None) -> MetricSpaceSample:
+    """Divide each column by its `unit`, and compress any values beyond the limits `bulk`."""
+    knots = {j: [Knots.from_slope(scale)] for j, scale in enumerate(unit)}
+    values = sample.values / unit if (unit != 1).any() else sample.values
+    knots = {} if values is sample.values else knots
+    for j in [] if bulk is None else np.flatnonzero(np.isfinite(bulk).any(0)).tolist():
+        column = sample.values[:, j].astype(np.float64)
+        knots[j] = [make_tail_knots(column, bulk[:, j], unit[j])]  # type: ignore[index]
+        values = values.astype(np.float64, copy=values is sample.values)
+        values[:, j] = compress_tails(column, knots[j][0])
+    sample, maps = sample._replace(values=values), ColumnMaps.from_knots(knots, np.zeros(1, int))
+    return MetricSpaceSample(sample, knots, maps, sample, unit)
 
 
 def ignore_constant_columns(
@@ -144,25 +130,43 @@ def ignore_constant_columns(
 
 
 def rank_sample(
-    sample: Sample, supports: list[Support], categories: Categories, encoder: Encoder, seed: int
+    sample: Sample, supports: list[Support], categories: Categories, encoder: Encoder
 ) -> MetricSpaceSample:
     """Convert each column to its normal scores within its category."""
-    lower, upper, knots = sample.values.astype(np.float64), sample.values.astype(np.float64), {}
-    for j, support in enumerate(supports):
+    lower, upper, knots = compute_normal_scores(sample, supports, categories)
+    maps = replace(ColumnMaps.from_knots(knots, categories.choice), is_gaussian=True)
+    first, training_sample = _impute_ties(sample, lower, upper, encoder)
+    return MetricSpaceSample(first, knots, maps, training_sample, np.ones(len(supports)))
+
+
+def compute_normal_scores(
+    sample: Sample, supports: list[Support], categories: Categories
+) -> tuple[Array, Array, dict[int, list[Knots]]]:
+    """Return both ends of each cell's interval of normal scores, and the curves back to values.
+
+    A missing cell's interval is the whole line.
+    """
+    lower, upper = np.full((2, *sample.values.shape[::-1]), np.inf) * [[[-1]], [[1]]]
+    knots, weight = {}, sample.weight
+    for j, (column, support) in enumerate(zip(np.ascontiguousarray(sample.values.T), supports)):
         if support.is_constant:
+            lower[j] = upper[j] = support.minimum
             continue
-        column = sample.values[:, j]
-        knots[j] = [
-            fit_rank_knots(Marginal.from_column(column[rows], sample.weight[rows]), support)
-            for rows in categories.subsample_row_sets()
-        ]
-        for rows in categories.rows:  # a category's own scores replace the common ones
-            lower[rows, j], upper[rows, j] = compute_score_intervals(
-                column[rows], sample.weight[rows], support
+        row_sets = [rows[~np.isnan(column[rows])] for rows in categories.rows]
+        is_own = [k == 0 or len(rows) >= MIN_CURVE_ROWS for k, rows in enumerate(row_sets)]
+        row_sets = [rows for rows, flag in zip(row_sets, is_own) if flag]
+        for rows in row_sets:  # a category's own scores replace the common ones
+            lower[j, rows], upper[j, rows] = compute_score_intervals(
+                column[rows], weight[rows], support
             )
-    maps = ColumnMaps.from_knots(knots, categories.choice)
-    first, training_sample = _impute_ties(sample, lower, upper, encoder, seed)
-    return MetricSpaceSample(first, knots, replace(maps, is_gaussian=True), training_sample)
+        if not support.is_discrete:  # a subsample would miss a rare value
+            row_sets = Categories(row_sets, categories.choice).subsample_row_sets()
+        own = [
+            fit_rank_knots(Marginal.from_column(*part), support)
+            for part in iter_shrunk_columns(column, weight, row_sets, support)
+        ]
+        knots[j] = [own[k] for k in (np.cumsum(is_own) - 1) * is_own]
+    return lower.T, upper.T, knots
 
 
 def fit_rank_knots(marginal: Marginal, support: Support) -> Knots:
@@ -217,9 +221,10 @@ def fit_density_coordinates(
         maps = ColumnMaps.from_knots(knots := dict(sorted(knots.items())), categories.choice)
     first, training_sample = (
         part._replace(values=shift + scale * part.values)
-        for part in _impute_ties(sample, lower, upper, encoder, seed=0)
+        for part in _impute_ties(sample, lower, upper, encoder)
     )
-    return MetricSpaceSample(first, knots, replace(maps, is_gaussian=True), training_sample)
+    maps, unit = replace(maps, is_gaussian=True), np.ones(len(supports)) if unit is None else unit
+    return MetricSpaceSample(first, knots, maps, training_sample, unit)
 
 
 def has_intervals(support: Support) -> bool:
@@ -235,7 +240,10 @@ def _fit_density_knots(
     column: Array, weight: Array, row_sets: list[Array], support: Support
 ) -> list[Knots]:
     if not support.is_discrete:
-        return [fit_smooth_knots(column[rows], weight[rows], support) for rows in row_sets]
+        return [
+            fit_smooth_knots(*part, support)
+            for part in iter_shrunk_columns(column, weight, row_sets, support)
+        ]
     common, *own = (Marginal.from_column(column[rows], weight[rows]) for rows in row_sets)
     # One row's mass of the common distribution keeps every value possible in every category.
     marginals = [common, *(item.add_prior(common, 1 / (1 + item.count.sum())) for item in own)]
@@ -243,7 +251,7 @@ def _fit_density_knots(
 
 
 def _impute_ties(
-    sample: Sample, lower: Array, upper: Array, encoder: Encoder, seed: int
+    sample: Sample, lower: Array, upper: Array, encoder: Encoder
 ) -> tuple[Sample, Sample]:
     """Return one imputation, and several in which the copies of a row are adjacent."""
     if (lower == upper).all():
@@ -251,7 +259,7 @@ def _impute_ties(
     row_count = len(sample.weight)
     count = int(np.clip(_MAX_IMPUTED_ROWS // row_count, 1, _MAX_IMPUTATIONS))
     features = encoder.make_sparse_features(sample.conditions)
-    draws = draw_imputations(lower, upper, features, sample.weight, count, seed)
+    draws = draw_imputations(lower, upper, features, sample.weight, count)
     copies = sample.take(np.repeat(np.arange(row_count), count)).normalize_weights()
     return sample._replace(values=draws[0]), copies._replace(
         values=np.stack(draws, 1).reshape(copies.values.shape)

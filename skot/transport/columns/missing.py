@@ -1,78 +1,78 @@
-"""Complete a sample that has NaN, so that every later stage of a fit sees whole rows."""
-
-from collections.abc import Collection
+"""Draw the missing cells of a sample, so that every later stage of a fit sees whole rows."""
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from skot._arrays import Array, map_rows
+from skot._arrays import Array, has_nan, map_rows
 from skot._table.duplicates import canonicalize_sample
 from skot._table.layout import Layout
 from skot._table.sample import Sample
 from skot._training import as_tensor
+from skot.transport.columns.categories import Categories
 from skot.transport.columns.column_maps import ColumnMaps
+from skot.transport.columns.equalities import Equality, find_equalities
 from skot.transport.columns.imputation import draw_imputations
-from skot.transport.columns.marginal import Marginal, estimate_supports
-from skot.transport.columns.metric import compute_score_intervals, fit_rank_knots
+from skot.transport.columns.marginal import estimate_supports
+from skot.transport.columns.metric import compute_normal_scores
 from skot.transport.conditions.encoder import Encoder
 
 
-def complete_sample(sample: Sample, layout: Layout, name: str) -> Sample:
-    """Replace each NaN by a draw of its column, given its row under a Gaussian copula."""
-    if not np.isnan(sample.values.sum()):
-        return sample
+def complete_sample(sample: Sample, layout: Layout, name: str) -> tuple[Sample, Array | None]:
+    """Replace each NaN by a draw given its row, under a Gaussian copula in each category.
+
+    Returns the rows in a new order, with the mask of their missing cells if they had any. A column
+    without any observed cell becomes zeros.
+    """
+    if not has_nan(sample.values):
+        return sample, None
     sample = sample.convert_to_float64().normalize_weights()
-    if (is_empty := np.isnan(sample.values).all(0)).any():
-        column = layout.get_column_label(layout.movable[is_empty.argmax()])
-        raise ValueError(f"{name} has only NaN in {column}; expected some observed values.")
+    if np.isnan(sample.values).all():
+        column = layout.get_column_label(layout.movable[0])
+        raise ValueError(f"{name} has only NaN in {column} and the others; expected some values.")
     # The canonical order makes the draws independent of the input's order.
-    sentinel = np.nanmax(sample.values, 0) * 2 - np.nanmin(sample.values, 0) + 1.0
-    sentinel = np.maximum(sentinel, np.nextafter(np.nanmax(sample.values, 0), np.inf, dtype=float))
-    sample = canonicalize_sample(
-        sample._replace(values=np.where(np.isnan(sample.values), sentinel, sample.values))
-    )
-    values = np.where(sample.values == sentinel, np.nan, sample.values)
+    table = np.c_[np.nan_to_num(sample.values), np.isnan(sample.values)]
+    sample = canonicalize_sample(sample._replace(values=table))
+    values, is_missing = np.split(sample.values, 2, axis=1)
+    is_missing = is_missing > 0
+    sample = sample._replace(values=np.where(is_missing & ~is_missing.all(0), np.nan, values))
 
-    features = Encoder.from_sample(sample, layout.category_count).make_sparse_features(
-        sample.conditions
-    )
-    label_columns = layout.label_columns
-    # Labels come first, since each one may then shift the other columns freely.
-    for columns in (label_columns, range(values.shape[1])):
-        if np.isnan(values[:, columns]).any():
-            values[:, columns] = _draw_missing_values(values, sample, features, label_columns)[
-                :, columns
-            ]
-        index = np.arange(len(values))
-        one_hot = [
-            csr_array((np.ones(len(index)), (index, values[:, j].astype(int))))
-            for j in label_columns
-        ]
-        features = sparse.hstack([features, *one_hot], format="csr")
-    return sample._replace(values=values)
+    encoder = Encoder.from_sample(sample, layout.category_count)
+    supports = estimate_supports(sample, layout.label_columns)
+    categories, equalities = Categories.from_sample(sample, encoder), find_equalities(sample)
+    lower, upper, knots = compute_normal_scores(sample, supports, categories)
+    ranges = np.array([[support.minimum, support.maximum] for support in supports])
+    for j, curves in knots.items():
+        domain = supports[j].domain._replace(lower=ranges[j, 0], upper=ranges[j, 1])
+        knots[j] = [item._replace(domain=domain) for item in curves]
+    maps = ColumnMaps.from_knots(knots, categories.choice)
+    category = as_tensor(encoder.find_categories(sample.conditions))
+
+    def draw_values(features: csr_array) -> Array:
+        (scores,) = draw_imputations(lower, upper, features, sample.weight, count=1)
+        drawn = map_rows(
+            lambda rows: maps.forward(as_tensor(scores[rows].T), category[rows]).numpy().T,
+            *values.shape,
+        )
+        return np.where(np.isnan(sample.values), drawn, sample.values)
+
+    features = encoder.make_sparse_features(sample.conditions)
+    values = draw_values(features)
+    if labels := layout.label_columns:  # each label may then shift the other columns freely
+        index, codes = np.arange(len(values)), values[:, labels]
+        one_hot = [csr_array((np.ones(len(index)), (index, code.astype(int)))) for code in codes.T]
+        values = draw_values(sparse.hstack([features, *one_hot], format="csr"))
+        values[:, labels] = codes
+    _satisfy_equalities(values, is_missing, equalities, ranges)
+    return sample._replace(values=values), is_missing
 
 
-def _draw_missing_values(
-    values: Array, sample: Sample, features: csr_array, label_columns: Collection[int]
-) -> Array:
-    is_missing = np.isnan(values)
-    lower, upper = np.full(values.shape, -np.inf), np.full(values.shape, np.inf)
-    knots = {}
-    for j, is_observed in enumerate(~is_missing.T):
-        observed = sample._replace(values=values[:, [j]]).take(is_observed)
-        (support,) = estimate_supports(observed, [0] if j in label_columns else [])
-        column = observed.values[:, 0], observed.weight
-        lower[is_observed, j], upper[is_observed, j] = compute_score_intervals(*column, support)
-        domain = support.domain._replace(lower=support.minimum, upper=support.maximum)
-        knots[j] = [fit_rank_knots(Marginal.from_column(*column), support)._replace(domain=domain)]
-    (scores,) = draw_imputations(lower, upper, features, sample.weight, count=1)
-    maps, category = (
-        ColumnMaps.from_knots(knots, np.zeros(1, int)),
-        as_tensor(np.zeros(len(values), int)),
-    )
-    drawn = map_rows(
-        lambda rows: maps.forward(as_tensor(scores[rows].T), category[rows]).numpy().T,
-        *values.shape,
-    )
-    return np.where(is_missing, drawn, values)
+def _satisfy_equalities(
+    values: Array, is_missing: Array, equalities: list[Equality], ranges: Array
+) -> None:
+    """Let each drawn cell in turn take as much of an equality's residual as its range allows."""
+    for columns, coef, total in equalities:
+        for j, factor in zip(columns, coef):
+            rows = np.flatnonzero(is_missing[:, j])
+            residual = values[rows][:, columns] @ coef - total
+            values[rows, j] = np.clip(values[rows, j] - residual / factor, *ranges[j])

@@ -2,7 +2,7 @@
 
 One latent variable orders the labels, so it blurs a dependence that follows no order. A density
 therefore takes the other columns from the map, and each such column from a multinomial regression
-on those and on the labels before it.
+on those and on the labels before it. Whether a cell is missing is one more such label.
 """
 
 from typing import NamedTuple
@@ -16,16 +16,7 @@ from skot._table.layout import Layout
 from skot._table.sample import Sample
 from skot.transport.conditions.encoder import Encoder
 
-_KNOT_LEVELS = (
-    0.01,
-    0.1,
-    0.25,
-    0.4,
-    0.6,
-    0.75,
-    0.9,
-    0.99,
-)  # of each column's piecewise linear effect
+_KNOT_LEVELS = 0.01, 0.1, 0.25, 0.4, 0.6, 0.75, 0.9, 0.99  # of a column's piecewise linear effect
 _PRIOR_VARIANCE = 4.0  # of a logit's change along one ramp
 _MAX_ROW_COUNT, _MAX_ENTRIES = 20_000, 2_000_000  # the latter bounds rows times labels
 
@@ -73,20 +64,37 @@ class NominalModel(NamedTuple):
         return np.hstack(blocks)
 
 
-def fit_nominal_model(sample: Sample, layout: Layout, encoder: Encoder) -> NominalModel | None:
+def fit_label_model(sample: Sample, layout: Layout, encoder: Encoder) -> NominalModel | None:
     """Return None unless a column of the complete `sample` has over two labels without an order."""
-    columns = [
-        j
+    counts = {
+        j: len(labels)
         for j, labels in layout.labels.items()
-        if len(labels) > 2 and layout.kinds[layout.movable[j]] != "ordered"
-    ]
-    if not columns:
-        return None
-    counts = [len(layout.labels[j]) for j in columns]
-    sample = sample.subsample_rows(min(_MAX_ROW_COUNT, _MAX_ENTRIES // max(counts)))
+        if len(labels) > 2 and layout.types[layout.movable[j]].content != "ordered"
+    }
+    return _fit_nominal_model(sample, counts, [], encoder) if counts else None
+
+
+def fit_missingness_model(
+    sample: Sample, is_missing: Array, layout: Layout, encoder: Encoder
+) -> NominalModel:
+    """Model an indicator for each of `layout.nan_columns`, appended to the complete `sample`."""
+    table = np.c_[sample.values, is_missing[:, layout.nan_columns]]
+    counts = dict.fromkeys(range(sample.values.shape[1], table.shape[1]), 2)
+    return _fit_nominal_model(sample._replace(values=table), counts, layout.label_columns, encoder)
+
+
+def _fit_nominal_model(
+    sample: Sample, label_counts: dict[int, int], known_labels: list[int], encoder: Encoder
+) -> NominalModel:
+    """`known_labels` are inputs, whose every code gets a knot."""
+    columns, counts = list(label_counts), list(label_counts.values())
+    sample = sample.subsample_rows(min(_MAX_ROW_COUNT, _MAX_ENTRIES // sum(counts)))
     values, weight, size = sample.values, sample.weight, sample.size
     quantiles = np.quantile(values, _KNOT_LEVELS, 0, weights=weight, method="inverted_cdf")
-    knots = [np.unique([] if j in columns else column) for j, column in enumerate(quantiles.T)]
+    knots = [
+        np.unique([] if j in columns else values[:, j] if j in known_labels else column)
+        for j, column in enumerate(quantiles.T)
+    ]
     model = NominalModel(columns, knots, np.zeros(0), [], float(-np.log(2 * size) - 3))
     inputs = model.compute_inputs(values, encoder(sample.conditions), counts)
     center, coefs = weight @ inputs, []

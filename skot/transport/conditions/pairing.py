@@ -179,9 +179,8 @@ def _check_categories(
     if missing := sorted(source_part - target_part):
         names = "; ".join(layout.describe(cell, shared) for cell in missing[:10])
         raise ValueError(
-            f"The target has no rows with {names}, so the source's have nowhere to go. Drop those "
-            "rows from X, merge the categories, or drop the column from the target so that it "
-            "serves them all."
+            f"X_target has no rows with {names}, but X has. Drop those rows from X, merge the "
+            "categories, or drop the column from X_target to broadcast it over them."
         )
 
 

@@ -6,7 +6,6 @@ pooled rows are no good first guess, since they keep a mode for each batch. So t
 use Gaussian maps alone, and the groups that those align become the guess.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -15,21 +14,22 @@ from torch import Tensor
 from skot._arrays import Array
 from skot._table.duplicates import canonicalize_sample
 from skot._table.layout import Layout
-from skot._table.sample import Sample, find_unique_conditions, group_row_indices
+from skot._table.sample import Sample, find_unique_conditions, group_row_indices, split_rows
 from skot._training import draw_systematic_sample
 from skot.transport.columns.column_maps import ROW_HASH
-from skot.transport.columns.marginal import Marginal, Support
-from skot.transport.columns.metric import compute_pooled_std
-from skot.transport.columns.outliers import remove_outliers
+from skot.transport.columns.marginal import Marginal, Support, estimate_supports
+from skot.transport.columns.metric import choose_density_metric, compute_pooled_std
+from skot.transport.columns.missing import complete_sample
+from skot.transport.columns.outliers import find_outliers
 from skot.transport.conditions.proportions import cluster_sample
 from skot.transport.context import ConditionBatch
+from skot.transport.fit.report import TransportFitResult
+from skot.transport.fit.sample import finish_sample_map, learn_sample_map
 from skot.transport.fit.stages import (
     MapTrainingResult,
-    TransportTarget,
     WarmStartState,
-    learn_map,
 )
-from skot.transport.inputs import TargetSample
+from skot.transport.inputs import FitInput, TargetSample
 from skot.transport.settings import TransportSettings
 
 _MAX_ROWS = 50_000  # stand for the barycenter
@@ -40,23 +40,49 @@ _MIN_CELL_ROWS = 20  # for a value of the conditions to have its own quantiles
 _TOLERANCE = 1e-3
 
 
-def find_barycenter(
-    source: Sample,
-    layout: Layout,
-    settings: TransportSettings,
-    start: WarmStartState | None,
-    make_target: Callable[[TargetSample], TransportTarget],
-) -> MapTrainingResult:
-    """Iterate towards the barycenter, and return the map onto the last iterate."""
+def fit_onto_barycenter(
+    data: FitInput, settings: TransportSettings, start: WarmStartState | None
+) -> TransportFitResult:
+    layout = data.layout
     if not layout.positions:
         raise ValueError(
             'target="barycenter" needs conditions, the columns that hold each row\'s batch or '
             "group; got conditions=None."
         )
-    source = canonicalize_sample(source, by_rank=settings.metric == "rank")
-    if settings.metric != "rank":
-        source = remove_outliers([source], layout)[0].sample
-    pooled = source.subsample_rows(_MAX_ROWS)
+    data = data._replace(source=complete_sample(data.source, layout, "X")[0])
+    source = canonicalize_sample(data.source, by_rank=settings.metric == "rank")
+    supports = estimate_supports(source, layout.label_columns)
+    if settings.metric == "auto":
+        settings = replace(settings, metric=choose_density_metric(source, supports))
+    result = _find_barycenter(source, supports, layout, settings, start)
+    fit = finish_sample_map(result, data, settings)
+
+    # Each candidate in a search has its own barycenter, so the score must not favor a small one.
+    target, term = result.target.working.sample, fit.scoring.term
+    assert term is not None
+    rows = target.values[split_rows(target).validation] - fit.model.gradient.origin.numpy().T
+    term = term._replace(conjugates=term.conjugates - (rows**2).sum(1, keepdims=True) / 2)
+    return replace(fit, scoring=fit.scoring._replace(term=term))
+
+
+def _drop_unshared_outliers(source: Sample, layout: Layout) -> Sample:
+    """A distant cluster belongs to the barycenter only if several conditions have it."""
+    is_kept = np.ones(len(source.weight), bool)
+    for rows in find_outliers([source], layout)[0].clusters.values():
+        is_kept[rows] &= len(find_unique_conditions(source.conditions[rows])[0]) > 1
+    return source if is_kept.all() else canonicalize_sample(source.take(is_kept))
+
+
+def _find_barycenter(
+    source: Sample,
+    supports: list[Support],
+    layout: Layout,
+    settings: TransportSettings,
+    start: WarmStartState | None,
+) -> MapTrainingResult:
+    """Iterate towards the barycenter, and return the map onto the last iterate."""
+    pooled = source if settings.metric == "rank" else _drop_unshared_outliers(source, layout)
+    pooled = pooled.subsample_rows(_MAX_ROWS)
     groups = None
     if settings.n_clusters is not None:
         is_scaled = settings.metric in ("standardized", "rank")
@@ -70,9 +96,12 @@ def find_barycenter(
         sample = pooled._replace(values=guess, conditions=0 * pooled.conditions)
         target = TargetSample(sample, list(range(len(layout.positions))), groups)
         training = replace(settings.training, step_count_fraction=step_count_fraction)
-        return learn_map(
+        # The guess keeps the source's order. Holding out the same rows on both sides cancels most
+        # of the validation loss's noise.
+        return learn_sample_map(
             source,
-            make_target(target),
+            target,
+            [supports, estimate_supports(sample, layout.label_columns)],
             layout,
             replace(settings, n_clusters=None, training=training),
             start,
@@ -116,7 +145,7 @@ def _compute_mean_preimage(
     def convert_to_units(working: Tensor, context: ConditionBatch) -> Tensor:
         return model.source.forward(working, context.category)
 
-    # With free proportions, a condition has a say in a row as far as it holds that row's group.
+    # With free proportions, weight each condition by its proportion of the row's group.
     condition_weights = np.tile(mass[:, None], len(guess))
     if training_result.proportions is not None:
         condition_weights *= (

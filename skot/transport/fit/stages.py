@@ -1,7 +1,7 @@
-"""From two samples to ∇g: clean and pair them, change coordinates twice, and train."""
+"""The stages that every fit shares: hold rows out, pair the samples, and train the potential."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from scipy.stats import rankdata
 
 from skot._arrays import Array, Split, iter_row_slices
 from skot._device import use_device
-from skot._table.duplicates import canonicalize_sample
 from skot._table.layout import Layout
 from skot._table.replicates import find_replicate_groups
 from skot._table.sample import (
@@ -26,25 +25,22 @@ from skot.transport.brenier.latent_transform import AffineTransform, LatentTrans
 from skot.transport.brenier.parameters import ICNNParameters, PotentialParametrization
 from skot.transport.brenier.problem import LatentProblem, LatentSample
 from skot.transport.brenier.training import (
+    MIN_REFIT_FRACTION,
     PotentialTrainingResult,
     make_affine_result,
     train_potential,
 )
 from skot.transport.columns.column_maps import ColumnMaps
-from skot.transport.columns.marginal import Support, estimate_supports
+from skot.transport.columns.marginal import Support
 from skot.transport.columns.metric import MetricSpaceSample
-from skot.transport.columns.outliers import FilteredSample
 from skot.transport.conditions.effects import refine_knots
-from skot.transport.conditions.encoder import Encoder
+from skot.transport.conditions.encoder import EncodedConditions, Encoder
 from skot.transport.conditions.moments import EncodedSample, fit_latent_transform
 from skot.transport.conditions.pairing import Pair, pair_samples
 from skot.transport.conditions.proportions import (
     GroupProportions,
-    cluster_sample,
-    fit_group_proportions,
 )
 from skot.transport.context import ConditionBatch
-from skot.transport.inputs import TargetSample
 from skot.transport.model import TransportMap
 from skot.transport.settings import Metric, TransportSettings
 
@@ -82,179 +78,122 @@ class MapTrainingResult:
         return None if networks is None else WarmStartState(self.model, networks)
 
 
-class TransportTarget(Protocol):
-    """The steps of `learn_map` that depend on the kind of target."""
+class Pairs(NamedTuple):
+    """Two samples with one distribution of conditions, and the encoder of those."""
 
-    def is_rank_invariant(self, settings: TransportSettings) -> bool:
-        """Return whether the fit must not change under increasing maps of the columns."""
+    pair: Pair
+    encoder: Encoder
+    proportions: GroupProportions | None = None
 
-    def clean_samples(
-        self, samples: list[Sample], layout: Layout, settings: TransportSettings
-    ) -> list[FilteredSample]:
-        """Return the source and the target without their outliers."""
 
-    def get_sample(self, source: Sample, layout: Layout, by_rank: bool) -> TargetSample:
-        """Return the target's rows in canonical order."""
+def hold_out_rows(
+    samples: list[Sample], is_far: list[Array], layout: Layout, settings: TransportSettings
+) -> list[Sample]:
+    """Mark each sample's validation rows. Replicates stay together, and far rows in training."""
+    fraction = settings.validation_fraction
+    # One column has nothing to overfit, given enough rows: its own quantile map is the best.
+    map_count = np.prod(layout.category_count, dtype=float)
+    has_rows = map_count == 1 or 0 < _ROWS_FOR_QUANTILES * map_count <= len(samples[0].weight)
+    if len(layout.movable) == 1 and has_rows:
+        fraction = resolve_auto(fraction, 0.0)
+    marked = []
+    for sample, never in zip(samples, is_far):
+        values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
+        group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
+        sample = sample if group is None else sample._replace(group=group)
+        marked.append(mark_validation_rows(sample, fraction, never))
+    return marked
 
-    def choose_metric(self, source: Sample, supports: list[Support]) -> Metric:
-        """Return the metric that "auto" stands for."""
 
-    def compute_column_std(self, source: Sample, target: Sample) -> Array:
-        """Return the unit of each column under the standardized metric."""
-
-    def get_cluster_count(self, settings: TransportSettings) -> int | None:
-        """Return the number of k-means groups whose proportions are free."""
-
-    def convert_to_metric_space(
-        self,
-        pair: Pair,
-        supports: list[list[Support]],
-        encoder: Encoder,
-        metric: Metric,
-        std: Array,
-    ) -> tuple[MetricSpaceSample, MetricSpaceSample]:
-        """Return both samples in the coordinates of the metric."""
+def pair_and_encode(source: Sample, target: Sample, missing: list[int], layout: Layout) -> Pairs:
+    pair = pair_samples(source, target, missing, layout)
+    return Pairs(pair, Encoder.from_sample(pair.source, pair.layout.category_count))
 
 
 def learn_map(
-    source: Sample,
-    target_kind: TransportTarget,
-    layout: Layout,
+    pairs: Pairs,
+    source: PreprocessedSample,
+    target: PreprocessedSample,
     settings: TransportSettings,
     start: WarmStartState | None,
 ) -> MapTrainingResult:
-    # 1. Clean the samples, and see what their columns hold.
-    by_rank = target_kind.is_rank_invariant(settings)
-    source = canonicalize_sample(source, by_rank)
-    target = target_kind.get_sample(source, layout, by_rank)
-    samples = _mark_validation_rows(
-        target_kind.clean_samples([source, target.sample], layout, settings), layout, settings
-    )
-    label_columns = layout.label_columns, layout.label_columns if layout.has_target_labels else []
-    columns = [estimate_supports(*arguments) for arguments in zip(samples, label_columns)]
-    metric = settings.metric
-    if metric == "auto":
-        metric = target_kind.choose_metric(samples[0], columns[0])
-
-    # 2. Give them one distribution of conditions, and free the target's proportions.
-    std = np.ones(len(layout.movable))
-    if metric != "euclidean":
-        std = target_kind.compute_column_std(*samples)
-    groups, centers = target.groups, None
-    if (cluster_count := target_kind.get_cluster_count(settings)) is not None:
-        samples[1], centers = cluster_sample(
-            samples[1], cluster_count, std, settings.seed, samples[0]
-        )
-        groups = list(range(len(centers)))
-    paired, proportions = pair_samples(samples[0], samples[1], target.missing, layout), None
-    encoder = Encoder.from_sample(paired.source, paired.layout.category_count)
-    if groups is not None:
-        paired, by_category = fit_group_proportions(paired, encoder, len(groups), std)
-        proportions = GroupProportions(groups, by_category, centers, std)
-
-    # 3. Go to the metric's working coordinates.
-    source_part, target_part = target_kind.convert_to_metric_space(
-        paired, columns, encoder, metric, std
-    )
+    """Learn ∇g between two samples in working coordinates. `settings.metric` is not "auto"."""
+    assert settings.metric != "auto"
+    pair, encoder, proportions = pairs
     if start is not None:
-        encoder = encoder.copy_knot_counts(start.model.encoder, source_part.sample)
-    elif not paired.layout.categorical.all():
-        samples = [source_part.sample, target_part.sample]
-        encoder = refine_knots(
-            encoder, samples[: 1 if paired.target_is_condition_independent else 2]
-        )
+        encoder = encoder.copy_knot_counts(start.model.encoder, source.working.sample)
+    elif not pair.layout.categorical.all():
+        samples = [source.working.sample, target.working.sample]
+        encoder = refine_knots(encoder, samples[: 1 if pair.target_is_condition_independent else 2])
 
-    # 4. Go to the latent transform's latent coordinates, and train.
-    encoded_sample = (
-        EncodedSample.from_sample(
-            source_part.training_sample, encoder, paired.pairing.source_is_broadcast
-        ),
-        EncodedSample.from_sample(
-            target_part.training_sample, encoder, paired.target_is_condition_independent
-        ),
-    )
-    coordinates = fit_latent_transform(
-        *encoded_sample, encoder, None if start is None else start.model.gradient.coordinates
-    )
-    gain = source_part.imputation_gain
-    trained = _train_in_latent_space(
-        coordinates, encoded_sample, paired.size, gain, settings, start
-    )
+    previous = None if start is None else start.model.gradient.coordinates
+    samples = [source.working.training_sample, target.working.training_sample]
+    encoded, coordinates = _fit_coordinates(samples, pair, encoder, previous)
+    with use_device(settings.training.device) as device:
+        if len(coordinates.std) == 0 or settings.training.step_count_fraction == 0:
+            trained = make_affine_result(len(coordinates.std))
+        else:
+            like = torch.empty(0, dtype=torch.float32, device=device)
+            gain = source.working.imputation_gain
+            problem = LatentProblem(
+                *_split_latent_samples(samples, encoded, coordinates, pair, encoder, like),
+                as_tensor(coordinates.std.numpy(), like),
+                PotentialParametrization(as_tensor(coordinates.coordinate_scale.numpy(), like)),
+                pair.size * gain**0.5,
+                gain,
+            )
+            networks = None if start is None else start.networks
+            config = make_training_config(settings.training, problem, networks)
+            rng = np.random.default_rng(settings.seed)
+            trained = train_potential(problem, config, networks, rng)
+
     gradient = GradientMap(coordinates, trained.potential)
     if trained.networks is not None and encoder.category_count > 1:
-        gradient = _match_category_means(gradient, encoder, source_part.sample)
-    model = TransportMap(
-        encoder,
-        gradient,
-        source_part.maps,
-        target_part.maps,
-        target_part.maps,
-        ColumnMaps.make_identity(),
+        gradient = _match_category_means(gradient, encoder, source.working.sample)
+    maps = source.working.maps, target.working.maps, target.working.maps
+    model = TransportMap(encoder, gradient, *maps, ColumnMaps.make_identity())
+    return MapTrainingResult(model, trained, pair, source, target, settings.metric, proportions)
+
+
+def _fit_coordinates(
+    samples: list[Sample], pair: Pair, encoder: Encoder, previous: LatentTransform | None
+) -> tuple[list[EncodedSample], LatentTransform]:
+    is_independent = pair.pairing.source_is_broadcast, pair.target_is_condition_independent
+    source, target = (
+        EncodedSample.from_sample(sample, encoder, flag)
+        for sample, flag in zip(samples, is_independent)
     )
-    return MapTrainingResult(
-        model,
-        trained,
-        paired,
-        PreprocessedSample(paired.source, source_part, columns[0]),
-        PreprocessedSample(paired.target, target_part, columns[1]),
-        metric,
-        proportions,
-    )
+    return [source, target], fit_latent_transform(source, target, encoder, previous)
 
 
-def _mark_validation_rows(
-    cleaned: list[FilteredSample], layout: Layout, settings: TransportSettings
-) -> list[Sample]:
-    fraction = settings.validation_fraction
-    # One column has nothing to overfit, given enough rows: its own quantile map is the best.
-    n_maps = np.prod(layout.category_count, dtype=float)
-    has_rows = n_maps == 1 or 0 < _ROWS_FOR_QUANTILES * n_maps <= len(cleaned[0].sample.weight)
-    if len(layout.movable) == 1 and has_rows:
-        fraction = resolve_auto(fraction, 0.0)
-    samples = []
-    for sample, is_far, _ in cleaned:
-        values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
-        group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
-        samples.append(
-            mark_validation_rows(
-                sample if group is None else sample._replace(group=group), fraction, is_far
-            )
-        )
-    return samples
-
-
-def _train_in_latent_space(
+def _split_latent_samples(
+    samples: list[Sample],
+    encoded: list[EncodedSample],
     coordinates: LatentTransform,
-    samples: tuple[EncodedSample, EncodedSample],
-    size: float,
-    imputation_gain: float,
-    settings: TransportSettings,
-    start: WarmStartState | None,
-) -> PotentialTrainingResult:
-    training = settings.training
-    with use_device(training.device) as device:
-        if len(coordinates.std) == 0 or training.step_count_fraction == 0:
-            return make_affine_result(len(coordinates.std))
-        like = torch.empty(0, dtype=torch.float32, device=device)
-        source, target = (
-            _convert_to_latent(encoded_sample, side, like)
-            for encoded_sample, side in zip(samples, (coordinates.source, coordinates.target))
-        )
-        std, coordinate_scale = (
-            as_tensor(tensor.numpy(), like)
-            for tensor in (coordinates.std, coordinates.coordinate_scale)
-        )
-        problem = LatentProblem(
-            source,
-            target,
-            std,
-            PotentialParametrization(coordinate_scale),
-            size * imputation_gain**0.5,
-            imputation_gain,
-        )
-        networks = None if start is None else start.networks
-        config = make_training_config(training, problem, networks)
-        return train_potential(problem, config, networks, np.random.default_rng(settings.seed))
+    pair: Pair,
+    encoder: Encoder,
+    like: torch.Tensor,
+) -> tuple[Split[LatentSample], Split[LatentSample]]:
+    """Return each sample's latent points: all of them, for training, and for validation.
+
+    An affine map whose moments had seen the validation rows would beat a better network there. So
+    training and validation use moments without those rows, with the same axes.
+    """
+    splits, results = [split_rows(sample) for sample in samples], []
+    for item, side, rows in zip(encoded, (coordinates.source, coordinates.target), splits):
+        points = _convert_to_latent(item.sample, item.encoded, side, like)
+        results.append(Split(*map(points.take, rows[:3]), rows.validation_fraction))  # type: ignore
+    if max(rows.validation_fraction for rows in splits) > MIN_REFIT_FRACTION:
+        parts = [s.take(rows.training).normalize_weights() for s, rows in zip(samples, splits)]
+        training, blind = _fit_coordinates(parts, pair, encoder, coordinates)
+        for k, side in enumerate([blind.source, blind.target]):
+            if blind.std.shape == coordinates.std.shape:
+                held_out = samples[k].take(splits[k].validation)
+                results[k] = results[k]._replace(
+                    training=_convert_to_latent(*training[k][:2], side, like),
+                    validation=_convert_to_latent(held_out, encoder.encode(held_out), side, like),
+                )
+    return results[0], results[1]
 
 
 def _match_category_means(gradient: GradientMap, encoder: Encoder, source: Sample) -> GradientMap:
@@ -282,9 +221,9 @@ def _match_category_means(gradient: GradientMap, encoder: Encoder, source: Sampl
 
 
 def _convert_to_latent(
-    encoded_sample: EncodedSample, side: AffineTransform, like: torch.Tensor
-) -> Split[LatentSample]:
-    sample, (features, category, cell), _ = encoded_sample
+    sample: Sample, encoded: EncodedConditions, side: AffineTransform, like: torch.Tensor
+) -> LatentSample:
+    features, category, cell = encoded
     row_count, feature_count = sample.values.shape
     latent = like.new_empty(row_count, side.basis.shape[1])
     for rows in iter_row_slices(
@@ -296,9 +235,5 @@ def _convert_to_latent(
             *map(as_tensor, (features[cell[rows]].T, category[cell[rows]], cell[rows]))
         )
         latent[rows] = side.to_latent(as_tensor(sample.values[rows].T), context).T.to(like.dtype)
-
-    points = LatentSample(
-        latent, torch.from_numpy(cell).to(like.device), as_tensor(features, like), sample.weight
-    )
-    all_rows, training, validation, fraction = split_rows(sample)
-    return Split(points.take(all_rows), points.take(training), points.take(validation), fraction)
+    cells = torch.from_numpy(cell).to(like.device)
+    return LatentSample(latent, cells, as_tensor(features, like), sample.weight)
