@@ -195,4 +195,4 @@ def search_range(
     for exponent in reversed(range(depth)):
         probe = gather_entries(table, torch.minimum(index + (2**exponent - 1), stop))
         index = index + (probe <= values if right else probe < values) * 2**exponent
-    return torch.minimum(index, stop)
+    return torch.minimum(index, stop).expand_as(values)

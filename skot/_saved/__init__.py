@@ -47,6 +47,7 @@ _KINDS = {
     "curves": "skot.transport.columns.curves:Curves",
     "gradient": "skot.transport.brenier.gradient_map:GradientMap",
     "frame": "skot.transport.brenier.latent_transform:LatentTransform",
+    "subspace": "skot.transport.brenier.subspace:Subspace",
     "side": "skot.transport.brenier.latent_transform:AffineTransform",
     "correction": "skot.transport.brenier.latent_transform:CategoryTransform",
     "potential": "skot.transport.brenier.potential:Potential",

@@ -21,6 +21,13 @@ _RENAMED_KEYS = {
     "distances": {"centres": "centers"},
     "parameters": {"centres": "centers", "tilt": "linear_coef", "steering": "conditioning"},
 }
+_ADDED_FIELDS: dict[str, State] = {
+    "side": {"factors": None},
+    "curves": {"has_atoms": True},
+    "column maps": {"has_integers": True},
+    "frame": {"subspace": None},
+    "layout": {"mostly_zero": [False, False]},
+}
 
 
 def migrate(classes: set[str], state: State) -> State:
@@ -28,8 +35,10 @@ def migrate(classes: set[str], state: State) -> State:
         name: _migrate_value(value) if name[0] == name[-1] == "_" else value
         for name, value in state.items()
     }
-    if "ICNNTransport" in classes and state.get("_patterns_") is not None:
-        state["_patterns_"] = _migrate_patterns(state["_patterns_"], state)
+    if "ICNNTransport" in classes and "_model_" in state:
+        state["n_components_"] = len(state["_model_"]["gradient"]["coordinates"]["std"]["array"])
+        if state["_patterns_"] is not None:
+            state["_patterns_"] = _migrate_patterns(state["_patterns_"], state)
     return state
 
 
@@ -40,6 +49,7 @@ def _migrate_value(stored: Stored) -> Stored:
         return stored
     renamed = _RENAMED_KEYS.get(stored["kind"], {})
     record = {renamed.get(key, key): _migrate_value(value) for key, value in stored.items()}
+    record |= _ADDED_FIELDS.get(stored["kind"], {})
     return _migrate_layout(record) if stored["kind"] == "layout" else record
 
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import narwhals.dependencies as nwd
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy import sparse
 from sklearn.utils import _safe_indexing, check_array
 
-from skot._arrays import Array, UserData
+from skot._arrays import Array, Matrix, UserData
+from skot._table.annotated import AnnotatedMatrix, is_anndata
 from skot._validation import check_unmasked, convert_tensor, get_column_labels
 
 
@@ -43,12 +45,16 @@ class Condition(NamedTuple):
 
 
 class Table(NamedTuple):
-    values: Array  # the columns to move
+    values: Matrix  # the columns to move
     conditions: dict[int, Condition]  # by their index among the conditions; some may be lacking
 
 
-def as_table(X: UserData, name: str, has_conditions: bool = False) -> UserData:
-    """Return a DataFrame as it is, and anything else as a 2-D array of numbers or objects."""
+def as_table(
+    X: UserData, name: str, conditions: UserData = None, accept_sparse: bool = False
+) -> UserData:
+    """Return a DataFrame as it is, an AnnData as a table, and anything else as a 2-D matrix."""
+    if accept_sparse and is_anndata(X):
+        X = AnnotatedMatrix.from_anndata(X, conditions)
     labels = get_column_labels(X)
     if labels is not None and 0 not in X.shape:
         if repeated := [label for label, count in Counter(labels).items() if count > 1]:
@@ -58,10 +64,17 @@ def as_table(X: UserData, name: str, has_conditions: bool = False) -> UserData:
         return nw.from_arrow(X, backend="pyarrow").to_native()
     check_unmasked(X, name)
     X = convert_tensor(X)
+    is_array = hasattr(X, "__array__") or isinstance(X, list | tuple) or sparse.issparse(X)
+    if not is_array or is_anndata(X):
+        raise TypeError(
+            f"{name} must be a table, such as an array or a DataFrame; got {type(X).__name__}."
+        )
     if isinstance(X, list | tuple):
-        array = np.array(X, object) if has_conditions else np.asarray(X)
+        array = np.array(X, object) if conditions is not None else np.asarray(X)
         X = np.array(X, object) if array.dtype.kind == "U" else array
-    return check_array(X, dtype=None, ensure_all_finite=False, input_name=name)
+    return check_array(
+        X, accept_sparse and "csr", dtype=None, ensure_all_finite=False, input_name=name
+    )
 
 
 def as_series(column: UserData) -> "nw.Series | None":
@@ -75,7 +88,17 @@ def is_categorical_dtype(column: UserData) -> bool:
 
 
 def get_column(X: UserData, index: int) -> UserData:
+    if isinstance(X, AnnotatedMatrix):
+        count = X.matrix.shape[1]
+        return get_column(X.matrix, index) if index < count else X.annotations[index - count]
+    if sparse.issparse(X):
+        return X[:, [index]].toarray()[:, 0]
     return _safe_indexing(X, index, axis=1)
+
+
+def select_columns(X: UserData, order: list[int]) -> UserData:
+    X = X.matrix if isinstance(X, AnnotatedMatrix) else X
+    return X if order == list(range(X.shape[1])) else _safe_indexing(X, order, axis=1)
 
 
 def convert_to_labels(column: UserData) -> Array:

@@ -7,6 +7,7 @@ from numbers import Real
 import numpy as np
 
 from skot._arrays import Array, UserData
+from skot._table.annotated import AnnotatedMatrix
 from skot._table.column_types import ColumnType
 from skot._table.containers import (
     convert_to_labels,
@@ -25,9 +26,13 @@ _MAX_ROW_COUNT = 20_000  # estimate the labels' order
 def learn_columns(layout: Layout, tables: list[UserData], name: str = "X") -> Layout:
     """Find the types of the first table's columns, with the labels and times of all tables."""
     X, others = tables[0], [(Z, layout.locate_columns(Z, "the target")) for Z in tables[1:]]
-    if getattr(getattr(X, "dtype", None), "kind", "O") in "biuf":
-        column_type = ColumnType.from_column(np.zeros(1, X.dtype), name)
-        return replace(layout, types=[column_type] * layout.n_features)
+    matrix = X.matrix if isinstance(X, AnnotatedMatrix) else X
+    if getattr(getattr(matrix, "dtype", None), "kind", "O") in "biuf":
+        types = [ColumnType.from_column(np.zeros(1, matrix.dtype), name)] * matrix.shape[1]
+        for j in range(matrix.shape[1], layout.n_features):
+            description = f"The condition {layout.get_column_label(j)} of {name}"
+            types.append(_describe_condition(get_column(X, j), description))
+        return replace(layout, types=types)
     types, labels, movable_index = [], dict[int, list[Hashable]](), -1
     for j in range(layout.n_features):
         column, description = get_column(X, j), f"{layout.get_column_label(j)} of {name}"

@@ -7,7 +7,8 @@ from numbers import Integral
 from typing import Self, TypeAlias
 
 import numpy as np
-from sklearn.utils import _safe_indexing, check_array
+from scipy import sparse
+from sklearn.utils import check_array
 
 from skot._arrays import Array, UserData
 from skot._table.column_types import ColumnType
@@ -18,6 +19,7 @@ from skot._table.containers import (
     convert_to_labels,
     get_column,
     read_condition,
+    select_columns,
     sort_labels,
 )
 from skot._validation import FLOATS, get_column_labels, match_labels
@@ -41,6 +43,7 @@ class Layout:
     labels: dict[int, list[Hashable]] = field(default_factory=dict)  # by transported column
     has_target_labels: bool = True  # False if the target is the normal
     nan_columns: list[int] = field(default_factory=list)  # transported, and incomplete in `fit`
+    mostly_zero: list[bool] = field(default_factory=lambda: [False, False])  # source and target
 
     @classmethod
     def from_table(cls, X: UserData, conditions: UserData) -> Self:
@@ -102,6 +105,10 @@ class Layout:
             parts.append(f"{self.get_label(k)} = {value!r}")
         return ", ".join(parts)
 
+    def as_table(self, X: UserData, name: str) -> UserData:
+        keys = [self.names[j] if self.names else j for j in self.positions]
+        return as_table(X, name, keys or None, accept_sparse=True)
+
     def read(self, X: UserData, name: str, allow_unseen: bool = False) -> Table:
         """Read a table whose columns stand as they did in `fit`."""
         where = dict(enumerate(range(self.n_features)))
@@ -109,7 +116,7 @@ class Layout:
 
     def read_target(self, Z: UserData, name: str) -> Table:
         """Read a table that matches by label if it can, and may lack conditions."""
-        Z = as_table(Z, name, bool(self.positions))
+        Z = self.as_table(Z, name)
         return self._read_columns(Z, name, self.locate_columns(Z, name), self.has_target_labels)
 
     def locate_columns(self, Z: UserData, name: str) -> dict[int, int]:
@@ -145,9 +152,11 @@ class Layout:
         movable, special = self.movable, self.special_columns if is_typed else []
         order = [where[j] for j in movable]
         if not special and not _has_objects(X, order):
-            part = X if order == list(range(X.shape[1])) else _safe_indexing(X, order, axis=1)
-            values = check_array(part, dtype=FLOATS, ensure_all_finite="allow-nan", input_name=name)
-            return Table(values, conditions)
+            part = select_columns(X, order)
+            part = check_array(
+                part, "csr", dtype=FLOATS, ensure_all_finite="allow-nan", input_name=name
+            )
+            return Table(sparse.csr_array(part) if sparse.issparse(part) else part, conditions)
         values = np.empty((X.shape[0], len(movable)))
         for index, j in enumerate(movable):
             column, description = get_column(X, where[j]), f"{self.get_column_label(j)} of {name}"
@@ -226,7 +235,7 @@ class Layout:
 
     def encode_conditions(self, table: Table) -> Array:
         """The conditions as numbers. A lacking condition is 0, and a new category `UNKNOWN`."""
-        codes = np.zeros((len(table.values), len(self.positions)))
+        codes = np.zeros((table.values.shape[0], len(self.positions)))
         for k, column in table.conditions.items():
             levels = self.levels[k]
             if isinstance(levels, list):

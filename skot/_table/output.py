@@ -5,8 +5,9 @@ from typing import Literal, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy import sparse
 
-from skot._arrays import Array, UserData
+from skot._arrays import Array, Matrix, UserData, to_dense
 from skot._table.column_types import ColumnType, read_values
 from skot._table.containers import Condition, Table, convert_to_labels
 from skot._table.layout import Layout
@@ -26,11 +27,13 @@ def decode_columns(layout: Layout, values: Array, is_typed: bool) -> dict[int, A
     return columns
 
 
-def write_array(layout: Layout, table: Table, is_typed: bool) -> Array:
+def write_array(layout: Layout, table: Table, is_typed: bool) -> Matrix:
     """Return an array, in a dtype that keeps the labels, times and conditions as they are."""
     is_typed = is_typed and bool(layout.special_columns)
     if not (table.conditions or is_typed):
         return table.values
+    if sparse.issparse(table.values):
+        return _append_sparse_conditions(layout, table)
     columns = decode_columns(layout, table.values, is_typed)
     is_numeric = not is_typed or all(
         layout.types[layout.movable[index]].has_labels
@@ -50,6 +53,18 @@ def write_array(layout: Layout, table: Table, is_typed: bool) -> Array:
     return array
 
 
+def _append_sparse_conditions(layout: Layout, table: Table) -> Matrix:
+    for k, condition in table.conditions.items():
+        if not condition.fits_dtype(np.dtype(np.float64)):
+            raise ValueError(
+                f"A sparse output cannot hold the condition {layout.get_label(k)}, which is not "
+                "numeric. Set keep_conditions=False."
+            )
+    columns = np.column_stack([item.raw for item in table.conditions.values()]).astype(np.float64)
+    order = np.argsort([*layout.movable, *(layout.positions[k] for k in table.conditions)])
+    return sparse.hstack([table.values, columns], format="csr")[:, order]
+
+
 def write_frame(
     layout: Layout, table: Table, is_typed: bool, library: Library, X: UserData = None
 ) -> UserData:
@@ -62,7 +77,7 @@ def write_frame(
     elif library == "polars":
         names = list(map(str, names))
 
-    columns = decode_columns(layout, table.values, is_typed)
+    columns = decode_columns(layout, to_dense(table.values), is_typed)
     types = list(layout.types)
     for j in () if is_typed else columns:
         types[j] = ColumnType("float")

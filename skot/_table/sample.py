@@ -4,9 +4,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import qmc
+from scipy.stats import qmc, zscore
 
 from skot._arrays import Array, Split
+from skot._factors import is_wide
 from skot._validation import resolve_auto
 
 _MAX_HELD_OUT = 4096  # rows: enough to rank checkpoints, and quick to measure
@@ -123,11 +124,15 @@ def split_rows(sample: Sample) -> Split[slice]:
 def draw_normal_sample(source: Sample) -> Sample:
     """Quasi-random draws of the standard normal, with exactly its mean and covariance."""
     row_count, feature_count = source.values.shape
-    requested_count = np.clip(_NORMAL_FACTOR * row_count, _MIN_NORMAL_ROWS, _MAX_NORMAL_ROWS)
-    exponent = int(np.ceil(np.log2(max(requested_count, _NORMAL_FACTOR * feature_count))))
-    draws = ndtri(qmc.Sobol(feature_count, seed=0).random_base2(exponent) + 2.0**-31)
-    draws -= draws.mean(0)
-    draws = draws @ np.linalg.inv(np.linalg.cholesky(draws.T @ draws / len(draws))).T
-    draws = np.random.default_rng(0).permutation(draws)
+    if is_wide(row_count, feature_count):  # too many columns to whiten
+        shape = max(row_count, _MIN_NORMAL_ROWS), feature_count
+        draws = zscore(np.random.default_rng(0).standard_normal(shape))
+    else:
+        count = np.clip(_NORMAL_FACTOR * row_count, _MIN_NORMAL_ROWS, _MAX_NORMAL_ROWS)
+        exponent = int(np.ceil(np.log2(count)))
+        draws = ndtri(qmc.Sobol(feature_count, seed=0).random_base2(exponent) + 2.0**-31)
+        draws -= draws.mean(0)
+        draws = draws @ np.linalg.inv(np.linalg.cholesky(draws.T @ draws / len(draws))).T
+        draws = np.random.default_rng(0).permutation(draws)
     conditions = np.zeros((len(draws), source.conditions.shape[1]))
     return Sample.from_arrays(draws, conditions, np.full(len(draws), 1 / len(draws)))

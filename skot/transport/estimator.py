@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
@@ -11,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skot import _validation
 from skot._arrays import Array, UserData
 from skot._base import Estimator
+from skot._table.annotated import AnnotatedMatrix, is_anndata
 from skot._table.containers import Table, as_table
 from skot._table.output import write_array, write_frame
 from skot._validation import Seed
@@ -40,6 +42,12 @@ def _has_density(transport: "ICNNTransport") -> bool:
     if transport.target == "barycenter" or target not in ("auto", "normal"):
         raise AttributeError(f"Densities need the normal target; the target is {target!r}.")
     return True
+
+
+def _match_sparse_type(output: UserData, X: UserData) -> UserData:
+    """A sparse matrix and a sparse array differ in their operators, so keep the input's class."""
+    is_matrix = isinstance(X.X if is_anndata(X) else X, sparse.spmatrix)
+    return sparse.csr_matrix(output) if is_matrix and sparse.issparse(output) else output
 
 
 class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
@@ -112,6 +120,9 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         Where the target came from.
     metric_ : {"euclidean", "standardized", "rank"}
         The metric used.
+    n_components_ : int
+        The dimension of the subspace on which the network acts: all that the target spans, unless
+        there are over 128 columns and few rows for each.
     matched_columns_ : ndarray of int
         The indices, in X, of the columns that were matched to the target's.
     target_shares_ : ndarray of shape (n_groups,) or (n_categories, n_groups)
@@ -209,11 +220,12 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
-            The source. Its columns hold numbers, times or labels, and may have NaN.
+        X : {array-like, sparse matrix, AnnData} of shape (n_samples, n_features)
+            The source. Its columns hold numbers, times or labels, and may have NaN. An AnnData
+            stands for its `X`, followed by any columns of `obs` that `conditions` names.
         y : array-like, default=None
             The target if it is 2-D and `X_target` is not given. Otherwise labels, ignored.
-        X_target : array-like of shape (n_target_samples, n_features), default=None
+        X_target : array-like, sparse matrix or AnnData, default=None
             The target. DataFrames match by column name. It may lack conditions.
         sample_weight : array-like of shape (n_samples,), default=None
             The source rows' weights.
@@ -229,8 +241,8 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
             The fitted estimator.
         """
         with self._fit_atomically(("semidual", "minimax"), self.warm_start) as previous:
-            X = as_table(X, "X", self.conditions is not None)
-            validate_data(self, X, skip_check_array=True)
+            X = as_table(X, "X", self.conditions, accept_sparse=True)
+            self._check_features(X, reset=True)
             if target_groups is not None and self.n_clusters is not None:
                 raise ValueError(
                     "Pass either target_groups or n_clusters; got both, with "
@@ -264,6 +276,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         self._scoring_, self._patterns_ = fit.scoring, fit.patterns
 
         self.metric_ = training_result.metric
+        self.n_components_ = len(fit.model.gradient.coordinates.std)
         self.matched_columns_ = np.array(self._layout_.movable)[fit.matched]
         self.cost_, self.dual_cost_ = fit.cost, fit.dual_cost
         self.n_iter_, self.loss_curve_ = report.n_iter, report.loss_curve
@@ -276,17 +289,30 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
                 training_result.pair, fit.model.encoder
             )
 
+    def _check_features(self, X: UserData, reset: bool) -> None:
+        if not isinstance(X, AnnotatedMatrix):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        elif reset:
+            self.n_features_in_, self.feature_names_in_ = X.shape[1], np.array(X.columns, object)
+        elif X.columns != (self._layout_.names or X.columns[: self.n_features_in_]) or (
+            X.shape[1] != self.n_features_in_
+        ):
+            raise ValueError(
+                f"X must have the {self.n_features_in_} var_names and conditions of fit, in their "
+                f"order; it has {X.shape[1]}, starting with {X.columns[:3]}."
+            )
+
     def _validate_input(self, X: UserData, allow_unseen: bool = False) -> tuple[Table, Array]:
         """Return the table, and the codes of its conditions."""
         check_is_fitted(self)
-        X = as_table(X, "X", bool(self._layout_.positions))
-        validate_data(self, X, reset=False, skip_check_array=True)
+        X = self._layout_.as_table(X, "X")
+        self._check_features(X, reset=False)
         _validation.check_column_order(self._layout_.names, X)
         table = self._layout_.read(X, "X", allow_unseen)
         return table, self._model_.encoder.check_conditions(self._layout_, table)
 
     def _get_model(self, table: Table) -> "TransportMap":
-        return self._model_.select_device(self.device, len(table.values))
+        return self._model_.select_device(self.device, table.values.shape[0])
 
     def _make_output_table(self, moved: Array, table: Table) -> Table:
         return Table(moved, table.conditions if self.keep_conditions else {})
@@ -311,11 +337,13 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         Z : ndarray of shape (n_samples, n_features)
             The moved rows, in the target's units; float32 if X is. Conditions stay as they
             were. With labels among the columns the dtype is object: `set_output` keeps dtypes.
-            A cell that is NaN stays so.
+            A cell that is NaN stays so. It is sparse if X is, and the target is mostly zeros.
         """
         table, codes = self._validate_input(X)
-        moved = self._make_output_table(self._get_model(table).forward(table.values, codes), table)
-        return self._write_table(moved, self._layout_.has_target_labels, X)
+        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[1]
+        moved = self._get_model(table).forward(table.values, codes, is_sparse)
+        output = self._make_output_table(moved, table)
+        return _match_sparse_type(self._write_table(output, self._layout_.has_target_labels, X), X)
 
     def inverse_transform(self, X: UserData) -> Array:
         """Move rows from the target's distribution back to the source's.
@@ -333,10 +361,12 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """
         check_is_fitted(self)
         table = self._layout_.read_target(X, "X")
-        back = self._get_model(table).inverse(
-            table.values, self._model_.encoder.check_conditions(self._layout_, table)
+        codes = self._model_.encoder.check_conditions(self._layout_, table)
+        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[0]
+        back = self._get_model(table).inverse(table.values, codes, is_sparse=is_sparse)
+        return _match_sparse_type(
+            write_array(self._layout_, Table(back, table.conditions), True), X
         )
-        return write_array(self._layout_, Table(back, table.conditions), is_typed=True)
 
     def interpolate(self, X: UserData, t: float) -> Array:
         """Move rows part of the way, along the geodesic: (1 − t)·x + t·T(x).
@@ -355,7 +385,8 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """
         table, codes = self._validate_input(X)
         t = _validation.check_number(t, "t")
-        moved = self._get_model(table).forward(table.values, codes)
+        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[1]
+        moved = self._get_model(table).forward(table.values, codes, is_sparse)
         between = self._make_output_table((1 - t) * table.values + t * moved, table)
         return write_array(self._layout_, between, self._layout_.has_target_labels)
 
@@ -537,7 +568,8 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
             Does what `transform` does, in float64 whatever its input's dtype. It supports
             `torch.export`, `jit.trace`, `vmap` and `jacrev`. A label or a category is given as
             its index in ``module.labels[column]``, where a condition's are sorted by value, and a
-            time as the number that `fit` read it as. It takes NaN in the columns that had some in `fit`.
+            time as the number that `fit` read it as. It takes NaN in the columns that had some in
+            `fit`.
         """
         from skot._training import enable_autograd
         from skot.transport.module import TransportModule
@@ -549,5 +581,6 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.conditions is None  # a condition may not be NaN
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -5,16 +5,20 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils import column_or_1d
 
-from skot._arrays import Array, UserData
+from skot._arrays import Array, Matrix, UserData, to_dense
+from skot._table.annotated import is_anndata
 from skot._table.containers import Table, as_table, read_condition, sort_labels
 from skot._table.labels import learn_columns, order_labels
 from skot._table.layout import Layout
 from skot._table.sample import Sample, select_row_subset
 from skot._validation import check_weights, convert_tensor
 
-MAX_FEATURES = 2048
+MAX_FEATURES = 30_000
+# A fit holds several dense copies of its rows, so it subsamples a sparse or very wide table.
+_MAX_DENSE_ENTRIES, _MAX_UNLIMITED_FEATURES = 2**25, 2048
 _DECIMAL_ROWS = 50_000
 
 Origin: TypeAlias = Literal["X_target", "y", "normal", "barycenter"]
@@ -26,7 +30,7 @@ class TargetSample(NamedTuple):
     groups: list[object] | None = None  # the sorted labels, if their proportions are free
 
 
-def choose_origin(layout: Layout, X: Array, y: UserData, X_target: UserData, rule: str) -> Origin:
+def choose_origin(layout: Layout, X: Matrix, y: UserData, X_target: UserData, rule: str) -> Origin:
     """X has the values of the source's rows."""
     if X_target is not None:
         if rule != "auto":
@@ -37,17 +41,20 @@ def choose_origin(layout: Layout, X: Array, y: UserData, X_target: UserData, rul
     if y is None or rule == "normal":
         return "normal"
 
-    y = convert_tensor(y)
+    y, row_count = convert_tensor(y), X.shape[0]
+    if is_anndata(y) or sparse.issparse(y):
+        return "y"
     labels = y if hasattr(y, "shape") else np.asarray(y)
+    X = X.data if sparse.issparse(X) else X
     shape, feature_count = labels.shape, layout.n_features
     if len(shape) == 2 and len(layout.movable) <= shape[1] <= feature_count:
-        if shape[0] != len(X) or not _is_binary(np.asarray(labels)) or _is_binary(X):
+        if shape[0] != row_count or not _is_binary(np.asarray(labels)) or _is_binary(X):
             return "y"
         reason = "y holds only zeros and ones, as encoded labels do, but is as wide as X"
     elif len(shape) != 1:
         reason = f"y has shape {shape}, but X has {feature_count} features"
-    elif shape[0] != len(X):
-        reason = f"y is 1-D with {shape[0]} entries, but X has {len(X)} rows"
+    elif shape[0] != row_count:
+        reason = f"y is 1-D with {shape[0]} entries, but X has {row_count} rows"
     elif feature_count == 1 and np.asarray(labels).dtype.kind in "iuf":
         reason = "y is 1-D and numeric, and X has n_features=1"
     else:
@@ -133,29 +140,46 @@ def read_fit_input(
     if len(layout.movable) > MAX_FEATURES:
         raise ValueError(
             f"X has {len(layout.movable):,} features to transport, and the limit is "
-            f"{MAX_FEATURES:,}, since the map holds d × d matrices. Reduce them first, "
-            "for example with PCA."
+            f"{MAX_FEATURES:,}. Select some of them first, such as the most variable ones."
         )
     layout = learn_columns(layout, [X])
     table = layout.read(X, "X")
     origin = choose_origin(layout, table.values, arguments.y, arguments.X_target, rule)
     if layout.special_columns:
         if origin in ("X_target", "y"):
-            layout = learn_columns(layout, [X, as_table(arguments.get_rows(), origin, True)])
+            layout = learn_columns(layout, [X, as_table(arguments.get_rows(), origin, [])])
         values = layout.read(X, "X").values
         layout = order_labels(layout, values, check_weights(sample_weight, values))
         table = layout.read(X, "X")
-    nan_columns = np.flatnonzero(np.isnan(table.values.min(0))).tolist()
-    if origin == "normal":
-        layout = _learn_decimals(layout, table.values)
-    layout = replace(layout, has_target_labels=origin != "normal", nan_columns=nan_columns)
+    layout = replace(layout, has_target_labels=origin != "normal")
     target_table, target = arguments.read_table(layout, origin), None
     layout = layout.learn_levels(table, *([] if target_table is None else [target_table]))
     _warn_of_identifiers(layout, table)
+    source = _densify(make_source_sample(table, layout.encode_conditions(table), sample_weight))
+    mostly_zero = [_is_mostly_zero(source.values)] * 2
     if target_table is not None:
         target = make_target_sample(target_table, layout, arguments.weight, arguments.groups)
-    source = make_source_sample(table, layout.encode_conditions(table), sample_weight)
+        target = target._replace(sample=_densify(target.sample))
+        mostly_zero[1] = _is_mostly_zero(target.sample.values)
+    if origin == "normal":
+        layout, mostly_zero[1] = _learn_decimals(layout, source.values), False
+    nan_columns = np.flatnonzero(np.isnan(source.values.min(0))).tolist()
+    layout = replace(layout, nan_columns=nan_columns, mostly_zero=mostly_zero)
     return FitInput(source, origin, target, layout)
+
+
+def _densify(sample: Sample) -> Sample:
+    feature_count = sample.values.shape[1]
+    if sparse.issparse(sample.values) or feature_count > _MAX_UNLIMITED_FEATURES:
+        rows = np.flatnonzero(sample.weight)
+        sample = sample.take(
+            rows[select_row_subset(len(rows), _MAX_DENSE_ENTRIES // feature_count)]
+        )
+    return sample._replace(values=to_dense(sample.values))
+
+
+def _is_mostly_zero(values: Array) -> bool:
+    return 2 * np.count_nonzero(values) < values.size
 
 
 def _learn_decimals(layout: Layout, values: Array) -> Layout:
@@ -166,7 +190,7 @@ def _learn_decimals(layout: Layout, values: Array) -> Layout:
 
 
 def _warn_of_identifiers(layout: Layout, table: Table) -> None:
-    row_count = len(table.values)
+    row_count = table.values.shape[0]
     for k in np.flatnonzero(layout.categorical).tolist():
         count = len(set(table.conditions[k].categories.tolist()))
         if count > max(2, row_count / 1.5):
@@ -184,5 +208,5 @@ def make_source_sample(table: Table, codes: Array, weight: UserData) -> Sample:
 
 def _read_weights(weight: UserData, table: Table, name: str) -> Array:
     if weight is None:  # a view, since a weight for each row is as large as a column
-        return np.broadcast_to(1.0, len(table.values))
+        return np.broadcast_to(1.0, table.values.shape[0])
     return check_weights(weight, table.values, name)

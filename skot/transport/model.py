@@ -8,15 +8,16 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from skot._arrays import Array, map_rows
+from skot._arrays import Array, iter_row_slices, map_rows, to_dense
 from skot._training import as_tensor, map_tensors
 from skot.transport.brenier.gradient_map import ConjugateResult, GradientMap
 from skot.transport.brenier.latent_transform import AffineTransform
 from skot.transport.columns.column_maps import ColumnMaps
-from skot.transport.columns.imputation import Gaussian
+from skot.transport.columns.imputation import AnyGaussian, FactorGaussian, Gaussian
 from skot.transport.columns.inference import integrate_cells, resolve_cells
 from skot.transport.columns.nominal import NominalModel
 from skot.transport.conditions.encoder import Encoder
@@ -63,13 +64,14 @@ class TransportMap:
         codes: Array,
         dtype: DTypeLike = np.float64,
         matrices: bool = False,
+        is_sparse: bool = False,
     ) -> Array:
         """Apply a function of points, which are columns, to rows."""
 
         like = self.gradient.coordinates.std
 
         def apply_to_chunk(rows: slice) -> Array:
-            points = as_tensor(values[rows]).to(like).T.contiguous()
+            points = as_tensor(to_dense(values[rows])).to(like).T.contiguous()
             context = self.encoder.make_batch(as_tensor(codes[rows], like), rows.start)
             result = function(points, context)
             return (
@@ -87,12 +89,14 @@ class TransportMap:
             feature_count = max(feature_count, correction.leading[0].numel())
         if like.is_cuda:  # a launch costs as much as a chunk of the processor's cache size
             feature_count = -(-feature_count // _CUDA_CHUNK_FACTOR)
+        row_count, size = values.shape[0], 2 * feature_count
         with torch.inference_mode():
+            if is_sparse:
+                chunks = map(apply_to_chunk, iter_row_slices(row_count, size))
+                return sparse.vstack([sparse.csr_array(chunk) for chunk in chunks], format="csr")
             if matrices:
-                return map_rows(
-                    apply_to_chunk, len(values), feature_count * values.shape[1] // 2, min_size=1
-                )
-            return map_rows(apply_to_chunk, len(values), 2 * feature_count)
+                return map_rows(apply_to_chunk, row_count, feature_count * len(like) // 2, 1)
+            return map_rows(apply_to_chunk, row_count, size)
 
     def apply_solver_to_rows(
         self,
@@ -100,6 +104,7 @@ class TransportMap:
         values: Array,
         codes: Array,
         dtype: DTypeLike = np.float64,
+        is_sparse: bool = False,
     ) -> Array:
         """The same for a function that solves for the conjugate, with one warning if it misses."""
         misses = []
@@ -109,10 +114,10 @@ class TransportMap:
             misses.append(unconverged_count)
             return result
 
-        result = self.apply_to_rows(solve_chunk, values, codes, dtype)
+        result = self.apply_to_rows(solve_chunk, values, codes, dtype, is_sparse=is_sparse)
         if any(misses):
             warnings.warn(
-                f"The inverse map missed its tolerance on {sum(misses)} of {len(values)} rows.",
+                f"The inverse map missed its tolerance on {sum(misses)} of {len(codes)} rows.",
                 ConvergenceWarning,
                 stacklevel=4,
             )
@@ -136,20 +141,25 @@ class TransportMap:
             maps, z, context, partial(self._get_gaussian, self.gradient.coordinates.target, context)
         )
 
-    def _get_gaussian(self, side: AffineTransform, context: ConditionBatch) -> Gaussian:
+    def _get_gaussian(self, side: AffineTransform, context: ConditionBatch) -> AnyGaussian:
         """Return the Gaussian with a sample's moments, in working coordinates."""
+        mean = side.mean + side.compute_offsets(context)
+        if side.factors is not None:
+            return FactorGaussian(mean, *side.factors)
         root = side.basis / self.gradient.coordinates.std
         precision = root @ root.T
         diagonal = (root * root).sum(1)
         identity = torch.eye(root.shape[0], dtype=root.dtype, device=root.device)
         # A flat sample has a singular precision.
         ridge = torch.where(diagonal > 0, 1e-6 * diagonal, 1.0)
-        return Gaussian(side.mean + side.compute_offsets(context), precision + identity * ridge)
+        return Gaussian(mean, precision + identity * ridge)
 
-    def forward(self, X: Array, codes: Array) -> Array:
-        return self.apply_to_rows(self.map_points, X, codes, X.dtype)
+    def forward(self, X: Array, codes: Array, is_sparse: bool = False) -> Array:
+        return self.apply_to_rows(self.map_points, X, codes, X.dtype, is_sparse=is_sparse)
 
-    def inverse(self, Z: Array, codes: Array, tolerance: float = INVERSE_TOLERANCE) -> Array:
+    def inverse(
+        self, Z: Array, codes: Array, tolerance: float = INVERSE_TOLERANCE, is_sparse: bool = False
+    ) -> Array:
         def compute_preimage(z: Tensor, context: ConditionBatch) -> ConjugateResult:
             working = self.to_target_space(self.matching, z, context)
             x, unconverged_count = self.gradient.inverse(working, context, tolerance)
@@ -158,7 +168,7 @@ class TransportMap:
             )
             return ConjugateResult(torch.where(z != z, z, x), unconverged_count)
 
-        return self.apply_solver_to_rows(compute_preimage, Z, codes, Z.dtype)
+        return self.apply_solver_to_rows(compute_preimage, Z, codes, Z.dtype, is_sparse)
 
     def compute_potential(self, X: Array, codes: Array, origin: Tensor | float = 0.0) -> Array:
         def compute_value(x: Tensor, context: ConditionBatch) -> Tensor:
@@ -205,6 +215,7 @@ class TransportMap:
         """By the change of variables, for a map onto the standard normal."""
         nominal, others = self.nominal, X
         if nominal is not None:
+            X = to_dense(X)
             others = np.where(np.isin(np.arange(X.shape[1]), nominal.columns), np.nan, X)
 
         def compute_latent_log_density(working: Tensor, context: ConditionBatch) -> Tensor:

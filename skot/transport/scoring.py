@@ -21,7 +21,7 @@ from skot.transport.fit.stages import MapTrainingResult
 from skot.transport.inputs import Origin, TargetArguments, make_target_sample
 from skot.transport.model import TransportMap
 
-MAX_REPORT_ROWS = 200_000  # estimate a cost to about 0.3%
+_MAX_REPORT_ROWS, _MAX_REPORT_ENTRIES = 200_000, 2**23  # estimate a cost to about 0.3%
 
 
 class TargetTerm(NamedTuple):
@@ -38,6 +38,10 @@ class ScoringState(NamedTuple):
     pairing: Pairing
     term: TargetTerm | None  # None where the score is a likelihood
     proportions: GroupProportions | None
+
+
+def count_report_rows(sample: Sample) -> int:
+    return min(_MAX_REPORT_ROWS, _MAX_REPORT_ENTRIES // sample.values.shape[1])
 
 
 def compute_score(
@@ -124,7 +128,7 @@ def measure_dual(
             gain += np.average(terms, weights=training_result.pair.get_counted_weights(sample))
 
     coordinates = gradient.coordinates
-    samples = samples[0].subsample_rows(MAX_REPORT_ROWS), samples[1].subsample_rows(MAX_REPORT_ROWS)
+    samples = tuple(item.subsample_rows(count_report_rows(item)) for item in samples)  # type: ignore
     bound = sum(
         np.average(
             _compute_affine_terms(affine, sample, side, sign),
@@ -150,6 +154,7 @@ def _compute_affine_terms(
             - coordinates.source.compute_offsets(context)
         )
         squares = (residual**2 + 2 * sign * shift * residual + shift**2 / 2).sum(0)
+        squares -= 2 * coordinates.compute_remainder_value(points, context, side)
         return squares - coordinates.get_squared_unit(context) * (
             side.to_latent(points, context) ** 2
         ).sum(0)

@@ -39,10 +39,10 @@ class GradientMap:
         return replace(self, G=Potential.make_identity(len(std), std))
 
     def forward(self, x: Tensor, context: ConditionBatch) -> Tensor:
-        u = self.coordinates.source.to_latent(x, context)
-        return self.coordinates.to_target(
-            self.G.apply_conditions(context.features).compute_gradient(u), context
-        )
+        coordinates, G = self.coordinates, self.G.apply_conditions(context.features)
+        v = G.compute_gradient(coordinates.source.to_latent(x, context))
+        moved = coordinates.to_target(v, context)
+        return coordinates.add_remainder(moved, x, context, coordinates.source)
 
     def compute_potential(
         self, x: Tensor, context: ConditionBatch, origin: Tensor | float = 0.0
@@ -54,19 +54,25 @@ class GradientMap:
         )
         slope = target.mean - origin + target.compute_offsets(context)
         flat = (slope * source.compute_residuals(x, context)).sum(0)
-        return self.coordinates.get_squared_unit(context) * curved + flat
+        remainder = self.coordinates.compute_remainder_value(x, context, source)
+        return self.coordinates.get_squared_unit(context) * curved + flat + remainder
 
     def compute_hessian(self, x: Tensor, context: ConditionBatch) -> Tensor:
         basis = self.coordinates.source.basis
         matrices = basis @ self._compute_latent_hessian(x, context) @ basis.T
+        if (subspace := self.coordinates.subspace) is not None:
+            matrices += subspace.compute_hessian()
         return (matrices + matrices.mT) / 2
 
     def compute_log_det_hessian(self, x: Tensor, context: ConditionBatch) -> Tensor:
-        basis = self.coordinates.source.basis
+        basis, log_scale = self.coordinates.source.basis, x.new_zeros(())
+        if (subspace := self.coordinates.subspace) is not None:
+            basis = subspace.axes.T @ (subspace.target_scale * basis)
+            log_scale = subspace.source_scale.log().sum()
         if basis.shape[1] < len(basis):
             return torch.full_like(x[0], -torch.inf)
         latent = torch.linalg.slogdet(self._compute_latent_hessian(x, context))[1]
-        return latent + 2 * torch.linalg.slogdet(basis)[1]
+        return latent + 2 * (torch.linalg.slogdet(basis)[1] + log_scale)
 
     def _compute_latent_hessian(self, x: Tensor, context: ConditionBatch) -> Tensor:
         source = self.coordinates.source
@@ -85,7 +91,9 @@ class GradientMap:
             self.coordinates.target.to_latent(y, context),
         )
         result, unconverged_count = self._solve_maximizers(G, v, tolerance)
-        return ConjugateResult(self.coordinates.to_source(result.u, context), unconverged_count)
+        x = self.coordinates.to_source(result.u, context)
+        x = self.coordinates.add_remainder(x, y, context, self.coordinates.target)
+        return ConjugateResult(x, unconverged_count)
 
     def compute_conjugate(
         self, y: Tensor, context: ConditionBatch, origin: Tensor, tolerance: float
@@ -101,6 +109,7 @@ class GradientMap:
             self.coordinates.source.mean - origin + self.coordinates.source.compute_offsets(context)
         )
         flat = (slope * (y - origin)).sum(0)
+        flat += self.coordinates.compute_remainder_value(y, context, self.coordinates.target)
         return ConjugateResult(
             self.coordinates.get_squared_unit(context) * curved + flat, unconverged_count
         )

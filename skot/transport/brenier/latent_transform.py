@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from skot.transport.brenier.subspace import Subspace
 from skot.transport.context import ConditionBatch
 
 _UNIT_SCALE_STD = 0.3  # a latent standard deviation, of which the root mean square is 1
@@ -49,6 +50,7 @@ class AffineTransform:
     basis: Tensor  # P or Q, divided by the unit
     correction: CategoryTransform | None
     log_scale: Tensor | None = None  # a regression like `trend`, of a factor on the latent point
+    factors: list[Tensor] | None = None  # a factor model of the residuals, beside a subspace
 
     def compute_scale(self, context: ConditionBatch) -> Tensor | float:
         if self.log_scale is None:
@@ -86,6 +88,7 @@ class LatentTransform:
     target: AffineTransform
     squared_units: Tensor  # unit², for each category; g = unit²·G
     std: Tensor  # of each latent coordinate, in both samples
+    subspace: Subspace | None = None  # None if P spans all directions in which the target varies
 
     @property
     def coordinate_scale(self) -> Tensor:
@@ -98,6 +101,25 @@ class LatentTransform:
         if self.source.log_scale is None and self.target.log_scale is None:
             return units
         return units / (self.source.compute_scale(context) * self.target.compute_scale(context))
+
+    def compute_remainder_value(
+        self, points: Tensor, context: ConditionBatch, side: AffineTransform
+    ) -> Tensor | float:
+        """Return the term of g outside the subspace; for the target's `side`, that of g*."""
+        if self.subspace is None:
+            return 0.0
+        residuals = side.compute_residuals(points, context)
+        return self.subspace.compute_value(residuals, self.subspace[1 + (side is self.target)])
+
+    def add_remainder(
+        self, moved: Tensor, points: Tensor, context: ConditionBatch, side: AffineTransform
+    ) -> Tensor:
+        """Add that term's gradient at `points` to their images within the subspace."""
+        if self.subspace is None:
+            return moved
+        residuals = side.compute_residuals(points, context)
+        scale = self.subspace[1 + (side is self.target)]
+        return moved + self.subspace.compute_gradient(residuals, scale)
 
     def to_target(self, v: Tensor, context: ConditionBatch) -> Tensor:
         return self._from_latent(v, context, self.source, self.target)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -55,6 +56,7 @@ class ColumnMaps:
     choice: Tensor  # the index of each category's curve among those of a column
     domain: Tensor  # each field of `Domain`, as a column with a row for each curve's column
     tied_columns: list[int]  # in which an interval may be more than a point
+    has_integers: bool
     tie_rule: int = MIDDLE
     is_gaussian: bool = False  # whether a tied cell's latent variable depends on its row
     shifts: list[LatentShift] = field(default_factory=list)
@@ -67,11 +69,10 @@ class ColumnMaps:
         tied_columns = [
             j
             for j, items in knots.items()
-            if any(item.domain.is_integer or not np.diff(item.y).all() for item in items)
+            if any(item.domain.is_integer or (item.y[1:] == item.y[:-1]).any() for item in items)
         ]
-        return cls(
-            list(knots), curves, as_tensor(choice), as_tensor(domain.T[:, :, None]), tied_columns
-        )
+        tensors = as_tensor(choice), as_tensor(domain.T[:, :, None])
+        return cls(list(knots), curves, *tensors, tied_columns, bool(domain[:, 2].any()))
 
     @classmethod
     def make_identity(cls) -> Self:
@@ -141,16 +142,19 @@ class ColumnMaps:
         part, curve = self._select_rows(y), self._find_curves(context.category)
         first, after = self.curves.locate_values(part, curve)
         position = self._choose_positions(first, after, curve, context.row_index).to(y.dtype)
-        point = self._insert_rows(self.curves.invert(part, first, after, position), y)
+        latent = self.curves.invert(part, first, after, position)
+        point = self._insert_rows(latent, y)
         if not (with_intervals and self.tied_columns):
             return Cells(point, point, point, self._insert_rows(position, middle))
 
         def find_end(side: int) -> Tensor:
-            edge = part.detach() + (side - 0.5) * self.domain[2]
-            ends = self.curves.invert(
-                edge, *self.curves.locate_values(edge, curve), 0 * position + side
-            )
-            return self._insert_rows(ends, y.detach())
+            if not self.has_integers:
+                end = self.curves.find_end(latent.detach(), first, after, side)
+            else:
+                edge = part.detach() + (side - 0.5) * self.domain[2]
+                knots = self.curves.locate_values(edge, curve)
+                end = self.curves.find_end(self.curves.invert_rising(edge, knots[1]), *knots, side)
+            return self._insert_rows(end, y.detach())
 
         return Cells(point, find_end(0), find_end(1), self._insert_rows(position, middle))
 
@@ -210,9 +214,7 @@ class ColumnMaps:
             return torch.full_like(first, 0.5, dtype=torch.float64)
         # Knot indices identify a row in either float dtype.
         count = len(self.columns)
-        powers = torch.tensor(
-            [pow(_MULTIPLIER, j + 1, _PRIME) for j in range(2 * count)], device=first.device
-        )
+        powers = torch.tensor(_list_hash_powers(2 * count), device=first.device)
         indices = first + after - 2 * self.curves.start[curve]
         key = ((indices + 1) * powers[:count, None]).sum(0) % _PRIME
         position = (key * powers[count:, None] % _PRIME).double() / _PRIME
@@ -222,9 +224,10 @@ class ColumnMaps:
         return torch.where(is_wholly_tied, compute_kronecker_points(index, count), position)
 
     def _find_curves(self, category: Tensor) -> Tensor:
+        """Return each cell's curve, or a column of them if all points share those."""
         count = len(self.columns)
-        choice = self.choice[category] if self.choice.shape[0] > 1 else torch.zeros_like(category)
-        return choice * count + torch.arange(count, device=category.device)[:, None]
+        curve = torch.arange(count, device=category.device)[:, None]
+        return curve + self.choice[category] * count if self.choice.shape[0] > 1 else curve
 
     def _select_rows(self, points: Tensor) -> Tensor:
         return points[self.columns]
@@ -235,11 +238,21 @@ class ColumnMaps:
 
 def compute_kronecker_points(index: Tensor, dimension: int) -> Tensor:
     """Return these points, as columns, of a low-discrepancy sequence that starts at the centre."""
-    candidates = range(2, 16 * dimension + 4)
-    primes = (k for k in candidates if all(k % divisor for divisor in range(2, math.isqrt(k) + 1)))
-    steps = [math.sqrt(prime) % 1 for prime in itertools.islice(primes, dimension)]
-    points = 0.5 + torch.tensor(steps, dtype=torch.float64, device=index.device)[:, None] * index
+    steps = torch.tensor(_list_kronecker_steps(dimension), dtype=torch.float64, device=index.device)
+    points = 0.5 + steps[:, None] * index
     return points - points.floor()
+
+
+@lru_cache(4)
+def _list_kronecker_steps(count: int) -> list[float]:
+    candidates = range(2, 16 * count + 4)
+    primes = (k for k in candidates if all(k % divisor for divisor in range(2, math.isqrt(k) + 1)))
+    return [math.sqrt(prime) % 1 for prime in itertools.islice(primes, count)]
+
+
+@lru_cache(4)
+def _list_hash_powers(count: int) -> list[int]:
+    return [pow(_MULTIPLIER, j + 1, _PRIME) for j in range(count)]
 
 
 def _clip_values(y: Tensor, domain: Tensor) -> Tensor:

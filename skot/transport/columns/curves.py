@@ -51,6 +51,7 @@ class Curves(NamedTuple):
     stop: Tensor  # the index of its infinity
     single_precision: Tensor  # whether its y is rounded to float32, to find a tie in either dtype
     depth: int  # of the binary search among the knots of one curve
+    has_atoms: bool  # in any curve; without them, inverting takes one search in place of three
 
     @classmethod
     def from_knots(cls, curves: list[Knots]) -> "Curves":
@@ -70,7 +71,8 @@ class Curves(NamedTuple):
         size = np.array([len(knots.x) for knots in curves], int)
         stop = np.cumsum(size + 1) - 1
         arrays = x, y, level, pieces, stop - size, stop, np.array(is_lossless, bool)
-        return cls(*map(as_tensor, arrays), int(size.max(initial=0)).bit_length())  # type: ignore
+        depth, has_atoms = int(size.max(initial=0)).bit_length(), bool((y[1:] == y[:-1]).any())
+        return cls(*map(as_tensor, arrays), depth, has_atoms)  # type: ignore
 
     def forward(self, x: Tensor, curve: Tensor) -> Tensor:
         x0, y0, b, a, c, e = self._gather_coefficients(self._search(self.x, x, curve))
@@ -84,11 +86,24 @@ class Curves(NamedTuple):
 
     def locate_values(self, y: Tensor, curve: Tensor) -> tuple[Tensor, Tensor]:
         """Return the range of the knots that equal each y. Two or more make an atom."""
+        if not self.has_atoms:
+            return (after := self._search(self.y, y, curve)), after
         key = torch.where(gather_entries(self.single_precision, curve), y.float().to(y.dtype), y)
         return self._search(self.y, key, curve, right=False), self._search(self.y, key, curve)
 
     def invert(self, y: Tensor, first: Tensor, after: Tensor, position: Tensor) -> Tensor:
         """Return the x of each located y. In an atom, it is the quantile at `position`."""
+        x = self.invert_rising(y, after)
+        if not self.has_atoms:
+            return x
+        return torch.where(after - first > 1, self._interpolate_ties(first, after, position), x)
+
+    def find_end(self, x: Tensor, first: Tensor, after: Tensor, side: int) -> Tensor:
+        """Return x, or in an atom its lower end for the `side` 0, and its upper end for 1."""
+        index = torch.maximum(after - 1, first) if side else first
+        return torch.where(after - first > 1, gather_entries(self.x, index), x)
+
+    def invert_rising(self, y: Tensor, after: Tensor) -> Tensor:
         x0, y0, b, a, c, e = self._gather_coefficients(after)
         rise = y - y0
         linear, quadratic = b - c * rise, a - e * rise
@@ -97,8 +112,7 @@ class Curves(NamedTuple):
         denominator = (linear + torch.where(is_real, discriminant, 1.0).sqrt() * is_real) / 2
         # No x reaches a y beyond a bound, or within a jump: extrapolate, or stay at the knot.
         denominator = torch.where(denominator > 1e-12 * b, denominator, b)
-        x = x0 + rise / torch.where(b > 0, denominator, torch.inf)
-        return torch.where(after - first > 1, self._interpolate_ties(first, after, position), x)
+        return x0 + rise / torch.where(b > 0, denominator, torch.inf)
 
     def _interpolate_ties(self, first: Tensor, after: Tensor, position: Tensor) -> Tensor:
         last = torch.maximum(after - 1, first)

@@ -8,8 +8,14 @@ from scipy.stats import qmc
 from torch import Tensor
 
 from skot._training import as_tensor
-from skot.transport.columns.column_maps import MIDDLE, Cells, ColumnMaps
-from skot.transport.columns.imputation import Gaussian, sweep_cells
+from skot.transport.columns.column_maps import MIDDLE, Cells, ColumnMaps, compute_kronecker_points
+from skot.transport.columns.imputation import (
+    FACTOR_SWEEP_COUNT,
+    AnyGaussian,
+    FactorGaussian,
+    Gaussian,
+    sweep_cells,
+)
 from skot.transport.context import ConditionBatch
 
 _MEDIAN_SWEEPS = 2
@@ -22,7 +28,7 @@ def resolve_cells(
     maps: ColumnMaps,
     y: Tensor,
     context: ConditionBatch,
-    get_gaussian: Callable[[], Gaussian],
+    get_gaussian: Callable[[], AnyGaussian],
     nan_columns: list[int] | None = None,
 ) -> Tensor:
     """Return a latent point for each row. A missing cell gets its conditional median."""
@@ -36,8 +42,8 @@ def resolve_cells(
         torch.where(is_missing, 0.0, y), context, with_intervals=bool(tied_columns)
     )
     columns = sorted({*nan_columns, *tied_columns})
-    cells = _find_medians(_open_cells(cells, is_missing, gaussian), gaussian, columns)
-    if maps.tie_rule == MIDDLE:
+    cells = _settle_cells(_open_cells(cells, is_missing, gaussian), gaussian, columns)
+    if maps.tie_rule == MIDDLE or isinstance(gaussian, FactorGaussian):
         return cells.point
     return sweep_cells(cells, gaussian, columns)[0]
 
@@ -46,7 +52,7 @@ def integrate_cells(
     maps: ColumnMaps,
     y: Tensor,
     context: ConditionBatch,
-    get_gaussian: Callable[[], Gaussian],
+    get_gaussian: Callable[[], AnyGaussian],
     compute_log_density: Callable[[Tensor, ConditionBatch], Tensor],
 ) -> Tensor:
     """Return each row's log-density: the latent one, integrated over the row's intervals."""
@@ -61,7 +67,11 @@ def integrate_cells(
         return log_unit + compute_log_density(cells.point, context)
 
     gaussian = get_gaussian()
-    cells = _find_medians(_open_cells(cells, is_unknown, gaussian), gaussian, columns)
+    cells = _settle_cells(_open_cells(cells, is_unknown, gaussian), gaussian, columns)
+    if isinstance(gaussian, FactorGaussian):  # in so many dimensions, further draws add little
+        position = compute_kronecker_points(torch.ones_like(context.row_index[:1]), len(y))
+        drawn, log_proposal = sweep_cells(cells._replace(position=position), gaussian, columns)
+        return log_unit + compute_log_density(drawn, context) - log_proposal
     mean, precision = gaussian.mean.expand_as(y), gaussian.precision / _PROPOSAL_WIDTH**2
     width = (cells.upper - cells.lower) * gaussian.precision.diagonal()[:, None].sqrt()
     is_wide = (width > _NARROW_INTERVAL).any(0)
@@ -106,7 +116,7 @@ def condition_on_known_cells(
     return gaussian.mean - torch.cholesky_solve(force[..., None], root)[..., 0].T, root
 
 
-def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: Gaussian) -> Cells:
+def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: AnyGaussian) -> Cells:
     """Give the unknown cells the whole line."""
     return Cells(
         torch.where(is_unknown, gaussian.mean, cells.point),
@@ -116,10 +126,11 @@ def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: Gaussian) -> Cells:
     )
 
 
-def _find_medians(cells: Cells, gaussian: Gaussian, columns: list[int]) -> Cells:
-    middle = torch.full_like(cells.point, 0.5)
-    for _ in range(_MEDIAN_SWEEPS):
-        cells = cells._replace(
-            point=sweep_cells(cells._replace(position=middle), gaussian, columns)[0]
-        )
+def _settle_cells(cells: Cells, gaussian: AnyGaussian, columns: list[int]) -> Cells:
+    """Move the cells towards their medians given each other, or to their positions given factors."""
+    has_factors = isinstance(gaussian, FactorGaussian)
+    position = cells.position if has_factors else torch.full_like(cells.point, 0.5)
+    for _ in range(FACTOR_SWEEP_COUNT if has_factors else _MEDIAN_SWEEPS):
+        point, _ = sweep_cells(cells._replace(position=position), gaussian, columns)
+        cells = cells._replace(point=point)
     return cells

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -79,17 +79,18 @@ class Marginal:
         """Values that are closer than this fraction of the range count as equal."""
         order = np.argsort(column)
         column, weight = column[order].astype(np.float64, copy=False), weight[order]
-        is_new = np.r_[True, np.diff(column) > tolerance * (column[-1] - column[0])]
-        starts = np.flatnonzero(is_new)
-        mass = np.add.reduceat(weight, starts) / weight.sum()
-        return cls(column[starts], mass, np.diff(starts, append=len(column)))
+        is_edge = np.ones(len(column) + 1, bool)
+        is_edge[1:-1] = column[1:] - column[:-1] > tolerance * (column[-1] - column[0])
+        edges = is_edge.nonzero()[0]
+        mass = np.add.reduceat(weight, edges[:-1]) / weight.sum()
+        return cls(column[edges[:-1]], mass, edges[1:] - edges[:-1])
 
     @cached_property
     def levels(self) -> Array:
         """The distribution function just below each value, and then 1."""
-        return np.r_[0, np.minimum(np.cumsum(self.mass), 1)]
+        return np.concatenate([[0], np.minimum(self.mass.cumsum(), 1)])
 
-    @property
+    @cached_property
     def middles(self) -> Array:
         return (self.levels[:-1] + self.levels[1:]) / 2
 
@@ -121,28 +122,34 @@ class Marginal:
         They reach as far into the tails as a sample of `max_rows` would.
         """
         row_count = min(self.count.sum(), max_rows)
-        reach = -ndtri(0.5 / max(row_count, 2))
-        grid = ndtr(np.linspace(-reach, reach, 2 + int(2 * reach / _KNOT_SPACING)))
-        _, first = np.unique(np.round((grid - 0.5) * row_count / _ROWS_PER_KNOT), return_index=True)
-        outermost = 0 if row_count == self.count.sum() else grid[0]
-        grid = np.r_[outermost, grid[first[1:-1]], 1 - outermost]
-
+        grid = _make_knot_levels(float(row_count), bool(row_count == self.count.sum()))
         is_atom = support.is_discrete | np.isin(self.values, support.atoms)
         # A level that falls between two rows goes to the same one, whatever the rounding.
         picked = np.searchsorted(self.levels[1:-1], grid + 1e-9 * (grid > 0))
         atoms, inside = np.flatnonzero(is_atom), is_atom[picked]
         others = np.unique(picked[~inside])
-        index = np.r_[others, atoms, atoms, picked[inside]]
+        index = np.concatenate([others, atoms, atoms, picked[inside]])
         within = np.clip(grid, self.levels[picked], self.levels[picked + 1])[inside]
-        levels = np.r_[self.middles[others], self.levels[atoms], self.levels[atoms + 1], within]
+        levels = np.concatenate(
+            [self.middles[others], self.levels[atoms], self.levels[atoms + 1], within]
+        )
         order = np.lexsort([levels, index])
         edge = min(0.5 / max(row_count, 2), self.middles[0], 1 - self.middles[-1])
         edge = max(edge, 1e-12)
         return Quantiles(np.clip(levels[order], edge, 1 - edge), self.values[index[order]])
 
 
+@lru_cache(64)
+def _make_knot_levels(row_count: float, has_extremes: bool) -> Array:
+    reach = -ndtri(0.5 / max(row_count, 2))
+    grid = ndtr(np.linspace(-reach, reach, 2 + int(2 * reach / _KNOT_SPACING)))
+    _, first = np.unique(np.round((grid - 0.5) * row_count / _ROWS_PER_KNOT), return_index=True)
+    outermost = 0 if has_extremes else grid[0]
+    return np.r_[outermost, grid[first[1:-1]], 1 - outermost]
+
+
 def estimate_supports(sample: Sample, label_columns: Collection[int] = ()) -> list[Support]:
-    """Return what each column's observed cells hold. `label_columns` hold the codes of categories."""
+    """Return what each column's observed cells hold. `label_columns` hold codes of labels."""
     rows, supports = select_row_subset(len(sample.weight), MARGINAL_ROWS), []
     lower, upper = np.nanmin(sample.values, 0).tolist(), np.nanmax(sample.values, 0).tolist()
     for j, (column, *extremes) in enumerate(zip(sample.values.T, lower, upper)):

@@ -46,7 +46,7 @@ class MarginalMatchingProblem:
     supports: list[Support]  # the reference's
 
     def estimate_marginals(self, j: int, tolerance: float = 0.0) -> list[tuple[Marginal, Marginal]]:
-        """`tolerance` is the reference's rounding, if its values are latent too."""
+        """`tolerance` is the reference's rounding, if it is latent too."""
         moved, reference = self.moved, self.reference
         return [
             (
@@ -109,7 +109,10 @@ def find_crossed_columns(sample: Sample, supports: list[Support]) -> Array:
 def compute_unreachable_distance(problem: MarginalMatchingProblem) -> float:
     """Return the largest KS distance that ties in the moved rows leave to any monotone map."""
     distance = 0.0
-    for j in range(len(problem.supports)):
+    values = np.sort(problem.moved.values[problem.moved_rows[0]], 0)
+    is_tied = np.diff(values, axis=0) <= _ROUNDING * np.ptp(values, axis=0)
+    # Ties in under one row of a hundred leave no distance that matters.
+    for j in np.flatnonzero(100 * is_tied.sum(0) > len(values) / len(problem.moved_rows)).tolist():
         for moved, reference in problem.estimate_marginals(j):
             reachable = Marginal.from_column(reference.quantile(moved.middles), moved.mass)
             noise = np.sqrt(1 / moved.count.sum() + 1 / reference.count.sum())

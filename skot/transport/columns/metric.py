@@ -20,6 +20,7 @@ from skot.transport.columns.outliers import compress_tails, make_tail_knots
 from skot.transport.conditions.encoder import Encoder
 from skot.transport.settings import Metric
 
+_MAX_IMPUTED_ENTRIES = 2**20
 _LARGE_ATOM = 0.05  # of the rows
 _MAX_IMPUTATIONS, _MAX_IMPUTED_ROWS = 8, 40_000  # copies of a tied sample, and their rows
 _SKEWED = 0.5  # beyond four standard errors too
@@ -177,7 +178,7 @@ def fit_rank_knots(marginal: Marginal, support: Support) -> Knots:
 def compute_score_intervals(column: Array, weight: Array, support: Support) -> tuple[Array, Array]:
     """Return each value's interval of normal scores, which is a point except at an atom."""
     marginal = Marginal.from_column(column, weight)
-    index = np.unique(column, return_inverse=True)[1]
+    index = np.searchsorted(marginal.values, column)
     is_atom = support.is_discrete | np.isin(marginal.values, support.atoms)
     edge = max(min(0.5 / len(column), marginal.middles[0], 1 - marginal.middles[-1]), 1e-9)
     lower, upper = (
@@ -257,9 +258,12 @@ def _impute_ties(
     if (lower == upper).all():
         return (sample := sample._replace(values=lower)), sample
     row_count = len(sample.weight)
-    count = int(np.clip(_MAX_IMPUTED_ROWS // row_count, 1, _MAX_IMPUTATIONS))
+    count = min(_MAX_IMPUTED_ROWS // row_count, _MAX_IMPUTED_ENTRIES // lower.size)
+    count = int(np.clip(count, 1, _MAX_IMPUTATIONS))
     features = encoder.make_sparse_features(sample.conditions)
     draws = draw_imputations(lower, upper, features, sample.weight, count)
+    if count == 1:
+        return (sample := sample._replace(values=draws[0])), sample
     copies = sample.take(np.repeat(np.arange(row_count), count)).normalize_weights()
     return sample._replace(values=draws[0]), copies._replace(
         values=np.stack(draws, 1).reshape(copies.values.shape)

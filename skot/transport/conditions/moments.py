@@ -4,17 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import polar
+from torch import Tensor
 
 from skot import _gaussian
 from skot._arrays import Array, compute_column_means, iter_row_slices
+from skot._factors import compute_factor_parameters, is_wide
 from skot._gaussian import Covariances
-from skot._table.sample import Sample
+from skot._table.sample import Sample, select_row_subset
 from skot._training import as_tensor
 from skot.transport.brenier.latent_transform import (
     AffineTransform,
     CategoryTransform,
     LatentTransform,
 )
+from skot.transport.brenier.subspace import Subspace, fit_subspace
 from skot.transport.conditions.covariances import (
     CategoryCovariances,
     compute_category_transforms,
@@ -23,6 +26,7 @@ from skot.transport.conditions.covariances import (
 from skot.transport.conditions.effects import ConditionalMean, fit_conditional_mean, fit_log_scale
 from skot.transport.conditions.encoder import EncodedConditions, Encoder
 
+_MAX_SUBSPACE_ROWS = 20_000
 _MIN_TARGET_ROW_COUNT = 4  # target rows; fewer define a convex hull, not a distribution
 _MIN_SHIFT_CHI_SQUARE = 2  # its mean square, in standard errors: below this, none is more accurate
 
@@ -69,12 +73,17 @@ class _Moments:
         self.sample, self.encoded, (self.mean, self.trend, self.shift, self.residuals) = (
             encoded_sample
         )
-        values, weight, self.encoder = self.sample.values, self.sample.weight, encoder
-        feature_count, self.is_condition_independent = values.shape[1], self.residuals is None
+        weight, self.encoder = self.sample.weight, encoder
+        self.is_condition_independent = self.residuals is None
         self.category = self.encoded.category[self.encoded.cell]
         self.log_scale: Array | None = None
         self.row_scale = np.broadcast_to(1.0, (len(weight), 1))
+        self.factors: list[Tensor] | None = None
 
+    def fit_covariance(self, projection: Array | None) -> None:
+        """Estimate the covariance of the residuals, after any `projection` of them."""
+        values, weight = self.sample.values, self.sample.weight
+        feature_count = values.shape[1] if projection is None else projection.shape[1]
         # Replicates and copies of one row must fall in the same half.
         is_present = np.bincount(self.sample.group) > 0
         self.row_count = np.count_nonzero(is_present)
@@ -82,6 +91,7 @@ class _Moments:
         sums = np.zeros((2, feature_count, feature_count))
         for rows in iter_row_slices(*values.shape, min_size=2 * feature_count):
             scaled = self.compute_residuals(rows) * np.sqrt(weight[rows, None])
+            scaled = scaled if projection is None else scaled @ projection
             for k in (0, 1):
                 part = scaled[half[rows] == k]
                 sums[k] += part.T @ part
@@ -129,6 +139,7 @@ class _Moments:
             as_tensor(basis),
             correction,
             None if self.log_scale is None else as_tensor(self.log_scale),
+            self.factors,
         )
 
 
@@ -137,6 +148,12 @@ def fit_latent_transform(
 ) -> LatentTransform:
     """Fit the latent transform. Its axes are aligned with those of `previous`, if any."""
     x, y = _Moments(source, encoder), _Moments(target, encoder)
+    subspace = _fit_subspace(x, y, previous)
+    projections = [None, None]
+    if subspace is not None:
+        projections = [(scale * subspace.axes).numpy() for scale in subspace[1:]]
+    for moments, projection in zip((x, y), projections):
+        moments.fit_covariance(projection)
     span = y.compute_span(y.covariance, _MIN_TARGET_ROW_COUNT)
     if span.shape[1] == 0:  # the target is one point under each condition
         P = Q = span
@@ -145,6 +162,8 @@ def fit_latent_transform(
         P, Q, variances = _compute_shrunk_map(x, y, span)
         unit = float(np.sqrt(variances.mean()))
         P, Q, variances = span @ P / unit, span @ Q / unit, variances / unit**2
+    if subspace is not None:
+        P, Q = projections[0] @ P, projections[1] @ Q
 
     if previous is not None and previous.source.basis.shape == P.shape and P.size:
         # Any rotation of the latent space would do. Take the one that the network knows.
@@ -160,6 +179,7 @@ def fit_latent_transform(
             y.make_affine_transform(Q),
             as_tensor([unit**2]),
             as_tensor(std),
+            subspace,
         )
     spreads = x.estimate_category_covariances(P / std), y.estimate_category_covariances(Q / std)
     source_part, target_part, category_scale = compute_category_transforms(
@@ -171,7 +191,27 @@ def fit_latent_transform(
         y.make_affine_transform(Q, target_part),
         units,
         as_tensor(std),
+        subspace,
     )
+
+
+def _fit_subspace(x: _Moments, y: _Moments, previous: LatentTransform | None) -> Subspace | None:
+    """Return the subspace of wide samples, and give each one its factor model."""
+    row_count, feature_count = min(x.sample.size, y.sample.size), x.sample.values.shape[1]
+    if previous is not None and len(previous.source.basis) == feature_count:
+        if previous.subspace is None:
+            return None
+    elif not is_wide(row_count, feature_count):
+        return None
+    rows = [select_row_subset(len(item.sample.weight), _MAX_SUBSPACE_ROWS) for item in (x, y)]
+    residuals = [item.compute_residuals(part) for item, part in zip((x, y), rows)]
+    weights = [item.sample.weight[part] for item, part in zip((x, y), rows)]
+    weights = [weight / weight.sum() for weight in weights]
+    subspace = fit_subspace(residuals, weights, row_count, previous and previous.subspace)
+    for item, *arguments in zip((x, y), residuals, weights) if subspace is not None else ():
+        size = min(item.sample.size, _MAX_SUBSPACE_ROWS)
+        item.factors = list(map(as_tensor, compute_factor_parameters(*arguments, size)))
+    return subspace
 
 
 def _compute_shrunk_map(x: _Moments, y: _Moments, span: Array) -> _gaussian.GaussianMap:
@@ -181,7 +221,7 @@ def _compute_shrunk_map(x: _Moments, y: _Moments, span: Array) -> _gaussian.Gaus
     covariances = _gaussian.shrink_covariances(whole, shrinkage, whole)
 
     # When the samples share a covariance, a shift within its own noise is worse than none.
-    if shrinkage.is_total and len(x.trend) == 1:
+    if shrinkage.is_total and len(x.trend) == 1 and x.factors is None:
         shift = (y.mean - x.mean) @ span
         fraction = 1 / x.sample.size + 1 / y.sample.size
         if np.mean(shift**2 / (fraction * covariances.source.diagonal())) < _MIN_SHIFT_CHI_SQUARE:

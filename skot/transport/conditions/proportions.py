@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import euclidean_distances, pairwise_distances_argmin
 
-from skot._arrays import Array, find_distinct_rows
+from skot._arrays import Array, find_distinct_rows, to_dense
 from skot._table.sample import Sample, group_row_indices
 from skot.transport.conditions.encoder import Encoder
 from skot.transport.conditions.pairing import Pair
@@ -43,7 +43,7 @@ class GroupProportions(NamedTuple):
         """Reweight other rows of the target, as `fit` did its own."""
         if self.centers is not None:
             target = target._replace(
-                label=_find_nearest_center(target.values, self.centers, self.scale)
+                label=_find_nearest_center(to_dense(target.values), self.centers, self.scale)
             )
         return _reweight_groups(
             target, np.minimum(category, len(self.by_category) - 1), self.by_category

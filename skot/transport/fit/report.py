@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from skot._arrays import Array
 from skot._gaussian import compute_affine_span
 from skot._table.layout import Layout
 from skot._table.sample import Sample
@@ -67,7 +68,8 @@ def _warn_if_still_different(
         training_result.target.sample.subsample_rows(_COMPARED_ROWS),
     )
     n_dimensions = len(model.gradient.coordinates.std)
-    if n_dimensions == 0 or _compute_rank(source) < n_dimensions:  # no map spreads a flat source
+    basis = model.gradient.coordinates.target.basis.numpy()
+    if n_dimensions == 0 or _compute_rank(source, basis) < n_dimensions:  # a flat source stays flat
         return
     matched = model.apply_to_rows(match_marginals, source.values, source.conditions)
     mean, std = compute_mean_and_std(target)
@@ -93,8 +95,8 @@ def _warn_if_still_different(
         )
 
 
-def _compute_rank(sample: Sample) -> int:
-    centered = sample.values - compute_mean_and_std(sample)[0]
+def _compute_rank(sample: Sample, basis: Array) -> int:
+    centered = (sample.values - compute_mean_and_std(sample)[0]) @ basis
     return compute_affine_span(centered.T @ centered).shape[1]
 
 
@@ -110,7 +112,7 @@ def _compute_cost(
         source = source._replace(
             conditions=pair.layout.recode_conditions(source.conditions, layout)
         )
-    source = source.subsample_rows(scoring.MAX_REPORT_ROWS)
+    source = source.subsample_rows(scoring.count_report_rows(source))
 
     def compute_squared_moves(x: Tensor, context: ConditionBatch) -> Tensor:
         return (model.map_points(x, context) - x).square().sum(0)

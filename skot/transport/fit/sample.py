@@ -97,8 +97,10 @@ def learn_sample_map(
     # 3. Convert them to the metric's working coordinates, and train.
     if settings.metric == "rank":
         categories = [Categories.from_sample(item, encoder) for item in (pair.source, pair.target)]
-        if pair.target_is_condition_independent:
-            categories[1] = categories[1].merge()
+        is_broadcast = pair.pairing.source_is_broadcast, pair.target_is_condition_independent
+        categories = [
+            item.merge() if flag else item for item, flag in zip(categories, is_broadcast)
+        ]
         working = [
             metrics.rank_sample(*arguments, encoder)
             for arguments in zip((pair.source, pair.target), supports, categories)
