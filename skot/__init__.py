@@ -4,6 +4,7 @@ from skot import datasets, plot
 from skot.comparison import compare_samples
 from skot.regression.estimator import TransportRegressor
 from skot.regression.region import PredictionRegion
+from skot.regression.scorer import make_distribution_scorer
 from skot.robust.estimators.classifier import PerturbedMartingaleDROClassifier
 from skot.robust.estimators.cv import PerturbedMartingaleDROClassifierCV, PerturbedMartingaleDROCV
 from skot.robust.estimators.regressors import MartingaleDRORegressor, PerturbedMartingaleDRO
@@ -24,6 +25,7 @@ __all__ = [
     "TransportRegressor",
     "compare_samples",
     "datasets",
+    "make_distribution_scorer",
     "make_robust_scorer",
     "make_transport_scorer",
     "plot",

@@ -6,6 +6,7 @@ from sklearn.utils import Bunch
 
 from skot._arrays import Array, UserData, iter_row_slices
 from skot._table.containers import as_table
+from skot._table.folds import assign_folds
 from skot._table.labels import learn_columns
 from skot._table.layout import Layout
 from skot._table.sample import Sample, find_unique_conditions
@@ -181,15 +182,10 @@ def _compute_auc(samples: list[Sample], seed: int) -> float:
     group = np.unique(
         np.where(is_frequent, -1 - np.arange(len(group)), group), return_inverse=True
     )[1]
-    rng = np.random.default_rng(seed)
     # Folds are stratified by which samples a group occurs in.
     fraction = np.bincount(group, is_b) / np.bincount(group)
-    fold = (
-        np.argsort(np.lexsort([rng.random(len(fraction)), np.sign(fraction) + (fraction == 1)]))[
-            group
-        ]
-        % _N_FOLDS
-    )
+    stratum = np.sign(fraction) + (fraction == 1)
+    fold = assign_folds(group, _N_FOLDS, np.random.default_rng(seed), stratum)
     scores = []
     for test in fold == np.arange(_N_FOLDS)[:, None]:
         if np.ptp(1 * is_b[test]) if test.any() else False:

@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
@@ -43,7 +41,7 @@ def test_keyboard_interrupt_restores_previous_state(estimator, monkeypatch):
 
     def interrupt_at_step(schedule, step):
         if step == 12:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return 0.01
 
     monkeypatch.setattr(Schedule, "compute_learning_rate", interrupt_at_step)

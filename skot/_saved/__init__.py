@@ -29,6 +29,7 @@ _KINDS = {
     "column type": "skot._table.column_types:ColumnType",
     "regression": "skot.regression.model:RegressionModel",
     "features": "skot.regression.features:FeatureEncoder",
+    "forest": "skot.regression.forest:Forest",
     "blend": "skot.regression.mean:BlendedMean",
     "fold networks": "skot.regression.network:FoldNetworks",
     "scale": "skot.regression.distribution:ScaleModel",

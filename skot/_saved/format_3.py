@@ -3,6 +3,7 @@
 import numpy as np
 
 from skot._saved.records import State, Stored
+from skot._saved.trees import export_trees
 
 _RENAMED_KEYS = {
     "scaling": {"centre": "center"},
@@ -25,6 +26,7 @@ _ADDED_FIELDS: dict[str, State] = {
     "side": {"factors": None},
     "curves": {"has_atoms": True},
     "column maps": {"has_integers": True},
+    "map": {"gap_draw_count": 0},
     "frame": {"subspace": None},
     "layout": {"mostly_zero": [False, False]},
 }
@@ -50,7 +52,37 @@ def _migrate_value(stored: Stored) -> Stored:
     renamed = _RENAMED_KEYS.get(stored["kind"], {})
     record = {renamed.get(key, key): _migrate_value(value) for key, value in stored.items()}
     record |= _ADDED_FIELDS.get(stored["kind"], {})
-    return _migrate_layout(record) if stored["kind"] == "layout" else record
+    migrate_record = {
+        "layout": _migrate_layout,
+        "features": _migrate_features,
+        "outputs": _migrate_outputs,
+        "blend": _migrate_blend,
+        "scale": _migrate_scale,
+    }.get(stored["kind"])
+    return record if migrate_record is None else migrate_record(record)
+
+
+def _migrate_features(features: State) -> State:
+    return features | {"columns": None, "label_means": [None] * len(features["layout"]["labels"])}
+
+
+def _migrate_outputs(outputs: State) -> State:
+    return outputs | {"mean_quantiles": [None] * len(outputs["unit"])}
+
+
+def _migrate_blend(blend: State) -> State:
+    """It held scikit-learn's models of each fold, whose predictions were averaged."""
+    lines = [np.c_[np.atleast_2d(model.coef_), model.intercept_].T for model in blend["linear"]]
+    forest, boosters = _make_forest(blend.pop("forests")), map(_make_forest, blend["boosters"])
+    return blend | {"linear": np.mean(lines, 0), "forest": forest, "boosters": list(boosters)}
+
+
+def _migrate_scale(scale: State) -> State:
+    return scale | {"forests": list(map(_make_forest, scale["forests"]))}
+
+
+def _make_forest(ensembles: list[Stored]) -> State:
+    return {"kind": "forest"} | export_trees(ensembles)
 
 
 def _migrate_layout(layout: State) -> State:

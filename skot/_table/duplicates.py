@@ -17,7 +17,16 @@ _MAX_COPIES = 50_000  # unless the distinct rows are more
 
 
 def canonicalize_sample(sample: Sample, by_rank: bool = False) -> Sample:
-    """Rows of positive weight, shuffled. The order `by_rank` survives any increasing change."""
+    """Return the rows of positive weight, shuffled in a way that depends only on their values."""
+    index, weight = find_canonical_rows(sample, by_rank)
+    result = Sample.from_arrays(sample.values[index], sample.conditions[index], weight)
+    # Zeros that are never written take no memory.
+    label = sample.label[index] if sample.label.any() else result.label
+    return result._replace(label=label, validation=sample.validation[index])
+
+
+def find_canonical_rows(sample: Sample, by_rank: bool = False) -> tuple[Array, Array]:
+    """Return their indices and weights. The order `by_rank` survives any increasing change."""
     tables = sample.values, sample.conditions, sample.label[:, None]
     index, weight = find_distinct_rows(sample.weight, *tables)
     if by_rank:
@@ -31,11 +40,8 @@ def canonicalize_sample(sample: Sample, by_rank: bool = False) -> Sample:
         copies = _count_copies(sample.values, index, weight)
         index, weight = np.repeat(index, copies), np.repeat(weight / copies, copies)
         np.random.default_rng(0).shuffle(weight)
-    np.random.default_rng(0).shuffle(index)
-    result = Sample.from_arrays(sample.values[index], sample.conditions[index], weight)
-    # Zeros that are never written take no memory.
-    label = sample.label[index] if sample.label.any() else result.label
-    return result._replace(label=label, validation=sample.validation[index])
+    np.random.default_rng(0).shuffle(index)  # the same seed gives the weights' permutation
+    return index, weight
 
 
 def _count_copies(values: Array, index: Array, weight: Array) -> Array:

@@ -23,7 +23,9 @@ _MIN_ROWS_PER_LABEL, _FEW_LABELS = 2, 50  # a column with fewer rows a label hol
 _MAX_ROW_COUNT = 20_000  # estimate the labels' order
 
 
-def learn_columns(layout: Layout, tables: list[UserData], name: str = "X") -> Layout:
+def learn_columns(
+    layout: Layout, tables: list[UserData], name: str = "X", has_label_limit: bool = True
+) -> Layout:
     """Find the types of the first table's columns, with the labels and times of all tables."""
     X, others = tables[0], [(Z, layout.locate_columns(Z, "the target")) for Z in tables[1:]]
     matrix = X.matrix if isinstance(X, AnnotatedMatrix) else X
@@ -44,7 +46,9 @@ def learn_columns(layout: Layout, tables: list[UserData], name: str = "X") -> La
         for other in columns[1:]:
             column_type = column_type.include_column(other, layout.get_column_label(j))
         if column_type.has_labels:
-            labels[movable_index] = _list_labels(column_type, columns, description)
+            labels[movable_index] = _list_labels(column_type, columns)
+            if has_label_limit:
+                _check_label_count(len(labels[movable_index]), len(column), description)
         types.append(column_type)
     return replace(layout, types=types, labels=labels)
 
@@ -59,15 +63,17 @@ def _describe_condition(column: UserData, name: str) -> ColumnType:
     return ColumnType.from_column(column, name)
 
 
-def _list_labels(column_type: ColumnType, columns: list[UserData], name: str) -> list[Hashable]:
-    distinct = set().union(*(convert_to_labels(column).tolist() for column in columns)) - {None}
-    row_count = len(columns[0])
+def _check_label_count(count: int, row_count: int, name: str) -> None:
     limit = min(MAX_CATEGORIES, max(_FEW_LABELS, row_count // _MIN_ROWS_PER_LABEL))
-    if len(distinct) > limit:
+    if count > limit:
         raise ValueError(
-            f"{name} has {len(distinct):,} distinct labels, and the limit for {row_count:,} rows "
-            f"is {limit}. Drop the column, group its labels, or convert it to numbers."
+            f"{name} has {count:,} distinct labels, and the limit for {row_count:,} rows is "
+            f"{limit}. Drop the column, group its labels, or convert it to numbers."
         )
+
+
+def _list_labels(column_type: ColumnType, columns: list[UserData]) -> list[Hashable]:
+    distinct = set().union(*(convert_to_labels(column).tolist() for column in columns)) - {None}
     if column_type.content != "ordered":
         return sort_labels(distinct)
     return [key for key in convert_to_labels(column_type.categories).tolist() if key in distinct]

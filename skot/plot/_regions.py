@@ -89,9 +89,9 @@ class RegionDisplay(Display):
         )
         # A count's region is drawn as the cells around its values.
         outputs = estimator._model_.distribution.outputs
-        points = np.where(
-            np.isin([0, 1], outputs.maps.tied_columns), outputs.observe(outputs.warp(grids)), grids
-        )
+        points = np.where(outputs.maps.domain[2, :, 0], grids.round(), grids).reshape(-1, 2)
+        nearest = outputs.observe(outputs.locate_cells(points).point)
+        points = np.where(np.isin([0, 1], outputs.maps.tied_columns), nearest, points)
         is_inside = region[np.arange(len(region)).repeat(grid_resolution**2)].contains(
             points.reshape(-1, 2)
         )

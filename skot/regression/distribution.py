@@ -6,6 +6,7 @@ The density of e is conditional on the locations, so its shape may change along 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import logsumexp, ndtr, ndtri
 from scipy.stats import qmc
 from sklearn.base import BaseEstimator
@@ -14,15 +15,16 @@ from sklearn.ensemble import ExtraTreesRegressor
 from skot._arrays import Array
 from skot._outliers import find_tail_edge
 from skot._training import as_tensor
-from skot.regression.cross_fit import CrossFitOptions, Folds, cross_fit, predict_mean
-from skot.regression.outputs import OutputCells, OutputModel
-from skot.transport.columns.imputation import draw_truncated_normal
+from skot.regression.cross_fit import CrossFitOptions, TrainingSet, cross_fit, make_folds
+from skot.regression.forest import Forest
+from skot.regression.outputs import OutputCells, OutputModel, draw_equal_rows
+from skot.transport.columns.imputation import draw_imputations, draw_truncated_normal
 from skot.transport.estimator import ICNNTransport
-from skot.transport.model import DRAW_TOLERANCE
 
 _TREE_COUNT, _LEAF_ROWS, _MAX_LEAF_COUNT = 150, 10, 500  # of the scale's forest
 _MIN_SCALE = 0.02  # of the mean absolute residual
 _PROPOSAL_STD, _TIE_DRAW_COUNT = 1.5, 12  # of e within a tied cell; its mean absolute value is 1
+_PROBIT_DRAW_COUNT = 10
 _NORMAL_SCORES = np.linspace(-3, 3, 25)  # at which quantiles are tabulated
 _LOCATION_KNOT_COUNT, _QUANTILE_DRAW_COUNT = 7, 1024
 
@@ -41,14 +43,14 @@ class ScaleModel(NamedTuple):
     """Predicts each latent output's location and mean absolute error."""
 
     line: Array  # the location's slope and constant in the warped mean
-    forests: list[list[BaseEstimator]]  # by output and fold
+    forests: list[Forest]  # by output
     power: Array  # of the forests' prediction; 0 if the errors have one size
     unit: Array
 
     def predict(self, features: Array, warped_mean: Array, disagreement: Array) -> LocationScale:
         sizes = [
-            predict_mean(models, _stack_inputs(features, warped_mean, disagreement, j))
-            for j, models in enumerate(self.forests)
+            forest.predict(_stack_inputs(features, warped_mean, disagreement, j))[:, 0]
+            for j, forest in enumerate(self.forests)
         ]
         return self.combine(warped_mean, np.transpose(sizes))
 
@@ -59,54 +61,72 @@ class ScaleModel(NamedTuple):
         )
 
 
+def impute_scores(
+    outputs: OutputModel, cells: OutputCells, mean: Array, weight: Array
+) -> OutputCells:
+    """Draw each normal score within its cell, given a smooth function of all outputs' means."""
+    own = [j for j, quantiles in enumerate(outputs.mean_quantiles) if quantiles is not None]
+    if not own:
+        return cells
+    standard = (mean - mean.mean(0)) / (mean.std(0) + 1e-300)
+    features = np.c_[np.ones(len(mean)), standard, standard[:, own] ** 2 / 4]
+    point, lower, upper = (part.copy() for part in cells[:3])
+    # Most cells may be censored, so the chain needs the sweeps of several draws.
+    ends = (part[:, own] * outputs.unit[own] for part in (lower, upper))
+    scores = draw_imputations(
+        next(ends), next(ends), csr_array(features), weight, _PROBIT_DRAW_COUNT
+    )
+    point[:, own] = lower[:, own] = upper[:, own] = scores[-1] / outputs.unit[own]
+    return cells._replace(point=point, lower=lower, upper=upper)
+
+
 def fit_scale_model(
-    features: Array,
+    data: TrainingSet,
+    outputs: OutputModel,
     warped_mean: Array,
     disagreement: Array,
     cells: OutputCells,
-    is_linear: Array,
-    folds: Folds,
     options: CrossFitOptions,
 ) -> tuple[ScaleModel, LocationScale]:
-    """Return the model, and its out-of-fold parameters."""
-    centered = warped_mean - warped_mean.mean(0)
-    slope = np.where(is_linear, 1, (centered * cells.point).mean(0) / (centered.var(0) + 1e-300))
-    slope = np.clip(slope, 0, 2)  # a nearly constant mean leaves the slope to rounding
-    constant = (cells.point - slope * warped_mean).mean(0)
+    """Return the model, and its out-of-fold parameters. `data` has the features, and weights."""
+    features, Y, weight, groups = data
+    assert weight is not None
+    is_probit = np.array([quantiles is not None for quantiles in outputs.mean_quantiles])
+    is_linear = np.isinf(outputs.mean_bounds).all(0) & ~is_probit
+    centered = warped_mean - weight @ warped_mean
+    slope = weight @ (centered * cells.point) / (weight @ centered**2 + 1e-300)
+    # A nearly constant mean leaves the slope to rounding.
+    slope = np.clip(np.where(is_linear, 1, slope), 1e-3 * is_probit, 2)
+    constant = weight @ (cells.point - slope * warped_mean)
     width = np.nan_to_num(cells.upper - cells.lower, posinf=0)
     errors = np.abs(cells.point - slope * warped_mean - constant) + width / 4
     errors = np.minimum(errors, [find_tail_edge(column)[0] for column in errors.T])
-    unit = errors.mean(0) + 1e-12 * np.abs(cells.point).max(0) + 1e-100
+    unit = weight @ errors + 1e-12 * np.abs(cells.point).max(0) + 1e-100
     errors, row_count = errors / unit, len(errors)
+    group_count = row_count if groups is None else len(np.unique(groups))
+    folds = make_folds(min(5, group_count), features, Y, groups, options.seed)
 
-    forest = ExtraTreesRegressor(
-        int(np.clip(row_count // 5, 1, _TREE_COUNT // len(folds))),
-        min_samples_leaf=max(_LEAF_ROWS, row_count // _MAX_LEAF_COUNT),
-        max_features=0.5,
-    )
-    forests, sizes = zip(
-        *(
-            cross_fit(
-                forest,
-                _stack_inputs(features, warped_mean, disagreement, j),
-                column,
-                folds,
-                options,
-            )
-            for j, column in enumerate(errors.T)
+    def make_forest(seed: int) -> BaseEstimator:
+        return ExtraTreesRegressor(
+            int(np.clip(row_count // 5, 1, _TREE_COUNT // len(folds))),
+            min_samples_leaf=max(_LEAF_ROWS, row_count // _MAX_LEAF_COUNT),
+            max_features=0.5,
+            random_state=seed,
         )
-    )
-    # The power and the factor maximise a Laplace likelihood.
-    powers, log_size = np.linspace(0, 1.5, 13), np.log(np.transpose(sizes) + _MIN_SCALE)
-    factors = np.array([(errors * np.exp(-power * log_size)).mean(0) + 1e-9 for power in powers])
-    best = (np.log(factors) + powers[:, None] * log_size.mean(0)).argmin(0)
-    model = ScaleModel(
-        np.array([slope, constant]),
-        list(forests),
-        powers[best],
-        unit * factors[best, np.arange(len(unit))],
-    )
-    return model, model.combine(warped_mean, np.transpose(sizes))
+
+    forests, sizes = [], np.empty_like(errors)
+    for j, column in enumerate(errors.T):
+        inputs = _stack_inputs(features, warped_mean, disagreement, j)
+        rows = TrainingSet(inputs, column, weight * row_count)
+        models, sizes[:, j] = cross_fit(make_forest, rows, inputs, folds, options, refit=False)
+        forests.append(Forest.from_ensembles(models))
+    # The power and the factor maximize a Laplace likelihood.
+    powers, log_size = np.linspace(0, 1.5, 13), np.log(sizes + _MIN_SCALE)
+    factors = np.array([weight @ (errors * np.exp(-power * log_size)) + 1e-9 for power in powers])
+    best = (np.log(factors) + powers[:, None] * (weight @ log_size)).argmin(0)
+    unit = unit * factors[best, np.arange(len(unit))]
+    model = ScaleModel(np.array([slope, constant]), forests, powers[best], unit)
+    return model, model.combine(warped_mean, sizes)
 
 
 def _stack_inputs(features: Array, warped_mean: Array, disagreement: Array, j: int) -> Array:
@@ -152,20 +172,15 @@ class ResidualDistribution(NamedTuple):
     def compute_interval_scores(self, rows: LocationScale, Y: Array) -> Array:
         """Return the least normal score t for which the quantiles at ±t enclose each output."""
         cells, table = self.outputs.locate_cells(Y), self._interpolate_quantiles(rows)
+        lower, upper = (_find_normal_scores(end, rows, table) for end in (cells.lower, cells.upper))
+        return np.where(cells.is_possible, np.maximum(lower, -upper).clip(0) + 1e-9, np.inf)
 
-        def compute_scores(latent: Array) -> Array:
-            residuals = ((latent - rows.location) / rows.scale)[..., None]
-            index = np.clip((table <= residuals).sum(-1, keepdims=True), 1, len(_NORMAL_SCORES) - 1)
-            low, high = (np.take_along_axis(table, index + step, -1) for step in (-1, 0))
-            return (
-                _NORMAL_SCORES[index - 1]
-                + (residuals - low) / (high - low) * np.diff(_NORMAL_SCORES)[0]
-            )[..., 0]
-
-        scores = (
-            np.maximum(compute_scores(cells.lower), -compute_scores(cells.upper)).clip(0) + 1e-9
-        )
-        return np.where(cells.is_possible, scores, np.inf)
+    def compute_cdf(self, rows: LocationScale, Y: Array) -> Array:
+        """Return the probability that each output is at most its value in Y."""
+        lower, upper, is_integer, _ = self.outputs.maps.domain.numpy()[:, :, 0]
+        end = self.outputs.locate_cells(np.where(is_integer, np.floor(Y), Y)).upper
+        levels = ndtr(_find_normal_scores(end, rows, self._interpolate_quantiles(rows)))
+        return np.where(upper <= Y, 1.0, levels * (lower <= Y))
 
     def compute_quantiles(self, rows: LocationScale, scores: Array) -> Array:
         """Return the quantiles at normal `scores`, of shape (outputs, levels), for each row."""
@@ -187,9 +202,8 @@ class ResidualDistribution(NamedTuple):
         ).reshape(normal.shape)
 
     def invert_normal(self, location: Array, normal: Array) -> Array:
-        table = self.add_conditions(normal, location)
-        model = self.density._model_.select_device(self.density.device, len(table))
-        return model.inverse(np.array(normal), table[:, normal.shape[1] :], DRAW_TOLERANCE)
+        conditions = self.add_conditions(normal, location)[:, normal.shape[1] :]
+        return self.density._invert_draws(np.array(normal), conditions)
 
     def add_conditions(self, values: Array, location: Array) -> Array:
         return np.c_[values, np.clip(location, self.knots[0], self.knots[-1])]
@@ -200,6 +214,15 @@ class ResidualDistribution(NamedTuple):
             position = np.interp(column, knots, np.arange(len(knots)))[:, None]
             tables.append(np.maximum(1 - np.abs(position - np.arange(len(knots))), 0) @ table)
         return np.stack(tables, 1)
+
+
+def _find_normal_scores(latent: Array, rows: LocationScale, table: Array) -> Array:
+    """Invert each row's table of quantiles."""
+    residuals = ((latent - rows.location) / rows.scale)[..., None]
+    index = np.clip((table <= residuals).sum(-1, keepdims=True), 1, len(_NORMAL_SCORES) - 1)
+    low, high = (np.take_along_axis(table, index + step, -1) for step in (-1, 0))
+    fraction = (residuals - low) / (high - low)
+    return (_NORMAL_SCORES[index - 1] + fraction * np.diff(_NORMAL_SCORES)[0])[..., 0]
 
 
 def draw_residuals(cells: OutputCells, rows: LocationScale, position: Array) -> tuple[Array, Array]:
@@ -226,7 +249,12 @@ def draw_normal_points(count: int, dimension: int) -> Array:
 
 
 def fit_residual_distribution(
-    outputs: OutputModel, cells: OutputCells, rows: LocationScale, density: ICNNTransport, seed: int
+    outputs: OutputModel,
+    cells: OutputCells,
+    rows: LocationScale,
+    weight: Array,
+    density: ICNNTransport,
+    seed: int,
 ) -> ResidualDistribution:
     """Fit `density`, and tabulate each output's own quantiles along its location."""
     row_count, output_count = rows.location.shape
@@ -236,7 +264,9 @@ def fit_residual_distribution(
     density.set_params(conditions=list(range(output_count, 2 * output_count)), target="normal")
     if density.metric == "auto":  # distant residuals are part of the distribution
         density.set_params(metric="rank")
-    density.set_output(transform="default").fit(np.c_[residuals, rows.location])
+    density.set_output(transform="default")
+    density.fit(np.c_[residuals, rows.location], sample_weight=weight)
+    rows = rows.take(draw_equal_rows(weight))
     levels = np.linspace(0, 1, _LOCATION_KNOT_COUNT)
     distribution = ResidualDistribution(
         outputs, density, np.quantile(rows.location, levels, 0), np.empty(0)

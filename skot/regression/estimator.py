@@ -1,10 +1,14 @@
 """The regressor's scikit-learn interface."""
 
+import warnings
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from scipy import sparse
 from scipy.special import ndtri
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -16,6 +20,7 @@ from skot._validation import (
     check_column_order,
     check_count,
     check_probability,
+    check_weights,
     draw_seed,
     get_column_labels,
 )
@@ -103,28 +108,34 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: UserData, y: UserData, groups: UserData = None) -> Self:
+    def fit(
+        self, X: UserData, y: UserData, groups: UserData = None, sample_weight: UserData = None
+    ) -> Self:
         """Learn the distribution of y given X.
 
         Parameters
         ----------
         X : array-like of shape (n_samples, n_features)
-            Numbers or labels, with NaN where missing. Later, an unseen label counts as missing.
+            Whatever `estimator` accepts. The default takes numbers, times and labels, with NaN
+            where missing, and later treats an unseen label as missing.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             The outputs, without NaN.
         groups : array-like of shape (n_samples,), default=None
-            Rows of one group stay in one fold. None groups the rows whose X is nearly equal.
+            Rows of one group stay in one fold, so that the distribution is that of a new group.
+            With metadata routing they also reach an `estimator` that requests them.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The rows' weights, which `estimator` must then accept.
 
         Returns
         -------
         self : object
             The fitted estimator.
         """
-        from skot.regression.cross_fit import CrossFitOptions
+        from skot.regression.cross_fit import CrossFitOptions, TrainingSet
         from skot.regression.model import fit_regression_model
 
         with self._fit_atomically():
-            X = as_table(X, "X")
+            X = self._read_table(X)
             validate_data(self, X, y, skip_check_array=True)
             if X.shape[0] < 2:
                 raise ValueError(
@@ -137,8 +148,18 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             seed = options.seed if density.random_state is None else density.random_state
             density.set_params(random_state=seed, verbose=density.verbose or options.verbose)
             groups = None if groups is None else column_or_1d(np.asarray(groups))
+            weight = None if sample_weight is None else check_weights(sample_weight, Y)
+            last_step = (
+                self.estimator[-1] if isinstance(self.estimator, Pipeline) else self.estimator
+            )
+            if isinstance(last_step, FrozenEstimator):
+                warnings.warn(
+                    "estimator is a FrozenEstimator, so it cannot be fitted out of fold. Its "
+                    "residuals, and the intervals, are valid only if it has not seen these rows.",
+                    stacklevel=2,
+                )
             self._model_, self._scores_ = fit_regression_model(
-                X, Y, groups, self.estimator, density, self.cv, options
+                TrainingSet(X, Y, weight, groups), self.estimator, density, self.cv, options
             )
             self._output_names_, self._is_flat_ = get_column_labels(y), np.asarray(y).ndim == 1
             self.estimator_, self.transport_ = self._model_.estimator, density
@@ -205,6 +226,25 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         return self._model_.distribution.compute_log_density(
             rows, read_outputs(y, self._output_names_, rows.location.shape)
         )
+
+    def predict_cdf(self, X: UserData, y: UserData) -> Array:
+        """Evaluate each output's own distribution function.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            A value of each output, for each row.
+
+        Returns
+        -------
+        probability : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+            That the output is at most that value. It inverts `predict_quantiles`.
+        """
+        rows = self._predict_rows(X)
+        Y = read_outputs(y, self._output_names_, rows.location.shape)
+        return self._format_output(self._model_.distribution.compute_cdf(rows, Y))
 
     def sample_y(self, X: UserData, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Draw outputs for each row.
@@ -295,10 +335,13 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _validate_input(self, X: UserData) -> UserData:
         check_is_fitted(self)
-        X = as_table(X, "X")
+        X = self._read_table(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         check_column_order(self._model_.encoder.layout.names, X)
         return X
+
+    def _read_table(self, X: UserData) -> UserData:
+        return as_table(X, "X", accept_sparse=self.estimator is not None and sparse.issparse(X))
 
     def _predict_rows(self, X: UserData) -> "LocationScale":
         X = self._validate_input(X)
@@ -309,7 +352,7 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = (
-            self.estimator is None or get_tags(self.estimator).input_tags.allow_nan
-        )
+        inner = None if self.estimator is None else get_tags(self.estimator).input_tags
+        tags.input_tags.allow_nan = inner is None or inner.allow_nan
+        tags.input_tags.sparse = inner is not None and inner.sparse
         return tags

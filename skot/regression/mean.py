@@ -8,12 +8,15 @@ from sklearn.base import BaseEstimator
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge, RidgeCV
 
-from skot._arrays import Array
+from skot._arrays import Array, compute_column_means
 from skot._outliers import find_tail_edge
-from skot.regression.cross_fit import CrossFitOptions, Folds, cross_fit, predict_mean
+from skot._table.duplicates import find_canonical_rows
+from skot._table.sample import Sample
+from skot.regression.cross_fit import CrossFitOptions, Folds, TrainingSet, cross_fit
+from skot.regression.forest import Forest
 from skot.regression.network import FoldNetworks, fit_fold_networks
 
-_TREE_COUNT, _BOOSTING_ROUNDS = 100, 150  # the first is shared among the folds
+_TREE_COUNT, _BOOSTING_ROUNDS = 50, 150  # the folds share twice as many trees
 _MAX_ISOLATED_ROWS = 3
 _MAX_LEAF_COUNT = 3000  # about, in a tree of the forest, which bounds its memory
 
@@ -24,22 +27,19 @@ class MeanPrediction(NamedTuple):
 
 
 class BlendedMean(NamedTuple):
-    """Each learner's prediction is the mean over its models, one for each fold."""
-
-    linear: list[BaseEstimator]
-    forests: list[BaseEstimator]
-    boosters: list[list[BaseEstimator]]  # by output
+    linear: Array  # a column for each output; the last row is the intercept
+    forest: Forest
+    boosters: list[Forest]  # by output
     networks: FoldNetworks
     coef: Array  # for each output: the learners' weights, and then a constant
     center: Array
     scale: Array
 
     def predict(self, features: Array) -> MeanPrediction:
-        shape = len(features), len(self.center)
         predictions = [
-            predict_mean(self.linear, features).reshape(shape),
-            predict_mean(self.forests, features).reshape(shape),
-            np.column_stack([predict_mean(models, features) for models in self.boosters]),
+            features @ self.linear[:-1] + self.linear[-1],
+            self.forest.predict(features),
+            np.hstack([booster.predict(features) for booster in self.boosters]),
             self.networks.predict(features).mean(1),
         ]
         return self.combine(np.stack(predictions, -1))
@@ -50,47 +50,71 @@ class BlendedMean(NamedTuple):
 
 
 def fit_blended_mean(
-    features: Array, Y: Array, folds: Folds, options: CrossFitOptions
+    features: Array, Y: Array, weight: Array, folds: Folds, options: CrossFitOptions
 ) -> tuple[BlendedMean, MeanPrediction]:
-    """Return the model, and its out-of-fold predictions."""
-    Y = np.column_stack([_clip_isolated_values(column) for column in Y.T])
-    center, scale, row_count = Y.mean(0), np.where(Y.std(0) > 0, Y.std(0), 1), len(Y)
-    Y = (Y - center) / scale
-    target = Y[:, 0] if Y.shape[1] == 1 else Y
-    has_rows = min(len(train) for train, _ in folds) > 1
-    ridge = RidgeCV(np.geomspace(1e-3, 1e4, 15)) if has_rows else Ridge()
-    forest = ExtraTreesRegressor(
-        int(np.clip(row_count // 5, 1, -(-_TREE_COUNT // len(folds)))),
-        min_samples_leaf=max(2, row_count // _MAX_LEAF_COUNT),
+    """Return the model of all rows, and the out-of-fold predictions."""
+    # Training sees the rows in a canonical order, so that a weight acts as so many repeats.
+    is_training = np.transpose([np.isin(np.arange(len(Y)), train) for train, _ in folds])
+    index, row_weight = find_canonical_rows(
+        Sample.from_arrays(np.c_[features, Y], is_training * 1.0, weight)
     )
-    booster = HistGradientBoostingRegressor(
-        max_iter=min(_BOOSTING_ROUNDS, row_count // 3 + 1),
-        max_leaf_nodes=int(np.clip(row_count**0.4, 4, 63)),
-        min_samples_leaf=10,
-        max_features=0.7,
-        early_stopping=False,
-    )
-    linear, by_linear = cross_fit(ridge, features, target, folds, options, is_seeded=False)
-    forests, by_forest = cross_fit(forest, features, target, folds, options)
+    folds = [(np.flatnonzero(flags), test) for flags, (_, test) in zip(is_training[index].T, folds)]
+    row_count, row_weight = len(index), row_weight * len(index)
+    clipped = np.column_stack([_clip_isolated_values(column) for column in Y[index].T])
+    center = compute_column_means(clipped, row_weight / row_count)
+    scale = np.sqrt(row_weight @ (clipped - center) ** 2 / row_count)
+    scale[scale == 0] = 1
+    Y = (np.clip(Y, clipped.min(0), clipped.max(0)) - center) / scale
+    data = TrainingSet(features[index], Y[index], row_weight if np.ptp(row_weight) > 0 else None)
+
+    def make_ridge(seed: int) -> BaseEstimator:
+        has_rows = min(len(train) for train, _ in folds) > 1
+        return RidgeCV(np.geomspace(1e-3, 1e4, 15)) if has_rows else Ridge()
+
+    def make_forest(seed: int) -> BaseEstimator:
+        is_final = seed == (options.seed + len(folds)) % 2**31
+        tree_count = _TREE_COUNT if is_final else -(-2 * _TREE_COUNT // len(folds))
+        return ExtraTreesRegressor(
+            int(np.clip(row_count // 5, 1, tree_count)),
+            min_samples_leaf=max(2, row_count // _MAX_LEAF_COUNT),
+            random_state=seed,
+        )
+
+    def make_booster(seed: int) -> BaseEstimator:
+        return HistGradientBoostingRegressor(
+            max_iter=min(_BOOSTING_ROUNDS, row_count // 3 + 1),
+            max_leaf_nodes=int(np.clip(row_count**0.4, 4, 63)),
+            min_samples_leaf=10,
+            max_features=0.7,
+            early_stopping=False,
+            random_state=seed,
+        )
+
+    flat = data._replace(y=data.y[:, 0]) if Y.shape[1] == 1 else data
+    (ridge,), by_ridge = cross_fit(make_ridge, flat, features, folds, options)
+    forests, by_forest = cross_fit(make_forest, flat, features, folds, options)
     boosters, by_booster = zip(
-        *(cross_fit(booster, features, column, folds, options) for column in Y.T)
+        *(cross_fit(make_booster, data._replace(y=y), features, folds, options) for y in data.y.T)
     )
-    networks, by_network = fit_fold_networks(features, Y, folds, options)
-    predictions = np.stack(
-        [
-            by_linear.reshape(Y.shape),
-            by_forest.reshape(Y.shape),
-            np.transpose(by_booster),
-            by_network,
-        ],
-        -1,
-    )
+    networks, by_network = fit_fold_networks(data, features, folds, options)
+    parts = by_ridge.reshape(Y.shape), by_forest.reshape(Y.shape), np.transpose(by_booster)
+    predictions = np.stack([*parts, by_network], -1)
 
     is_tested, coef = np.isfinite(by_network[:, 0]), []
+    weight = weight[is_tested] / weight[is_tested].sum()
     for block, column in zip(predictions[is_tested].transpose(1, 0, 2), Y[is_tested].T):
-        weight = nnls(block - block.mean(0), column - column.mean())[0]
-        coef.append([*weight, column.mean() - block.mean(0) @ weight])
-    model = BlendedMean(linear, forests, list(boosters), networks, np.array(coef), center, scale)
+        offset, level, root = weight @ block, weight @ column, np.sqrt(weight)
+        blend = nnls(root[:, None] * (block - offset), root * (column - level))[0]
+        coef.append([*blend, level - offset @ blend])
+    model = BlendedMean(
+        np.c_[np.atleast_2d(ridge.coef_), ridge.intercept_].T,
+        Forest.from_ensembles(forests),
+        list(map(Forest.from_ensembles, boosters)),
+        networks,
+        np.array(coef),
+        center,
+        scale,
+    )
     return model, model.combine(predictions)
 
 

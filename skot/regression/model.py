@@ -3,24 +3,24 @@
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.utils import get_tags
 
 from skot._arrays import Array, UserData
-from skot._table.replicates import find_replicate_groups
-from skot._table.sample import select_row_subset
-from skot.regression.cross_fit import CrossFitOptions, cross_fit, make_folds
+from skot._table.sample import Sample
+from skot.regression.cross_fit import CrossFitOptions, TrainingSet, cross_fit, make_folds
 from skot.regression.distribution import (
     LocationScale,
     ResidualDistribution,
     ScaleModel,
     fit_residual_distribution,
     fit_scale_model,
+    impute_scores,
 )
-from skot.regression.features import FeatureEncoder
+from skot.regression.features import FeatureEncoder, fit_feature_encoder
 from skot.regression.mean import BlendedMean, fit_blended_mean
-from skot.regression.outputs import fit_output_model
+from skot.regression.outputs import draw_equal_rows, fit_output_model
 from skot.regression.region import ConformalScores
 from skot.transport.estimator import ICNNTransport
 
@@ -38,12 +38,11 @@ class RegressionModel(NamedTuple):
         if self.estimator is not None:
             return np.reshape(self.estimator.predict(X), (X.shape[0], -1))
         assert self.blend is not None
-        return np.clip(
-            self.blend.predict(self.encoder.encode(X)).mean, *self.distribution.outputs.bounds
-        )
+        features = self.encoder.encode(self.encoder.read_values(X))
+        return np.clip(self.blend.predict(features).mean, *self.distribution.outputs.bounds)
 
     def predict_rows(self, X: UserData) -> LocationScale:
-        features = self.encoder.encode(X)
+        features = self.encoder.encode(self.encoder.read_values(X))
         mean, disagreement = (
             (self.predict_mean(X), features[:, :0])
             if self.blend is None
@@ -55,46 +54,50 @@ class RegressionModel(NamedTuple):
 
 
 def fit_regression_model(
-    X: UserData,
-    Y: Array,
-    groups: UserData,
+    data: TrainingSet,
     estimator: BaseEstimator | None,
     density: ICNNTransport,
     cv: UserData,
     options: CrossFitOptions,
 ) -> tuple[RegressionModel, ConformalScores]:
-    encoder = FeatureEncoder.from_table(X)
-    features = encoder.encode(X)
-    group = find_replicate_groups(features, Y[:, :0]) if groups is None else groups
-    group = np.arange(len(Y)) if group is None else group
-    folds, blend = make_folds(cv, X, Y, group, options.seed), None
+    # 1. Predict the mean out of fold, and fit it to all rows.
+    X, Y, sample_weight, groups = data
+    weight = np.ones(len(Y)) if sample_weight is None else sample_weight
+    folds = make_folds(cv, X, Y, groups, options.seed)
+    folds = [(train[weight[train] > 0], test[weight[test] > 0]) for train, test in folds]
+    folds, blend = [fold for fold in folds if len(fold[0]) and len(fold[1])], None
+    if not folds:
+        raise ValueError("cv gives no fold with rows of positive sample_weight on both sides.")
+    encoder, features = fit_feature_encoder(X, Y, weight, folds, estimator is not None)
     if estimator is None:
-        blend, (mean, disagreement) = fit_blended_mean(features, Y, folds, options)
+        blend, (mean, disagreement) = fit_blended_mean(features, Y, weight, folds, options)
     else:
+        learner = estimator
         if Y.shape[1] > 1 and not get_tags(estimator).target_tags.multi_output:
-            estimator = MultiOutputRegressor(estimator)
-        target = Y[:, 0] if Y.shape[1] == 1 else Y
-        mean = cross_fit(estimator, X, target, folds, options, is_seeded=False)[1].reshape(Y.shape)
-        estimator, disagreement = clone(estimator).fit(X, target), Y[:, :0]
+            learner = MultiOutputRegressor(estimator)
+        data = data._replace(y=Y[:, 0] if Y.shape[1] == 1 else Y)
+        (estimator,), mean = cross_fit(lambda seed: learner, data, X, folds, options)
+        mean, disagreement = mean.reshape(Y.shape), Y[:, :0]
 
-    is_tested = np.isfinite(mean).all(1)
-    features, Y, mean, disagreement, group = (
-        array[is_tested] for array in (features, Y, mean, disagreement, group)
+    # 2. Fit the latent variables' locations and scales to those predictions.
+    tested = np.flatnonzero(np.isfinite(mean).all(1))
+    features, Y, mean, disagreement = (part[tested] for part in (features, Y, mean, disagreement))
+    weight, groups = (
+        weight[tested] / weight[tested].sum(),
+        None if groups is None else groups[tested],
     )
-    outputs = fit_output_model(Y, mean)
-    cells, is_linear = (
-        outputs.locate_cells(Y),
-        np.isinf(outputs.mean_bounds[0]) & np.isinf(outputs.mean_bounds[1]),
-    )
-    folds = make_folds(min(5, len(np.unique(group))), features, Y, group, options.seed)
+    outputs = fit_output_model(Sample.from_arrays(Y, Y[:, :0], weight), mean)
+    warped_mean = outputs.locate_mean(mean)
+    cells = impute_scores(outputs, outputs.locate_cells(Y), warped_mean, weight)
     scale_model, rows = fit_scale_model(
-        features, outputs.locate_mean(mean), disagreement, cells, is_linear, folds, options
+        TrainingSet(features, Y, weight, groups), outputs, warped_mean, disagreement, cells, options
     )
-    distribution = fit_residual_distribution(outputs, cells, rows, density, options.seed)
-    subset = select_row_subset(len(Y), _MAX_SCORE_COUNT)
-    return RegressionModel(
-        encoder, blend, estimator, scale_model, distribution
-    ), compute_conformal_scores(distribution, rows.take(subset), Y[subset])
+
+    # 3. Fit the density of the scaled residuals, and score the rows under it.
+    distribution = fit_residual_distribution(outputs, cells, rows, weight, density, options.seed)
+    subset = draw_equal_rows(weight, _MAX_SCORE_COUNT)
+    scores = compute_conformal_scores(distribution, rows.take(subset), Y[subset])
+    return RegressionModel(encoder, blend, estimator, scale_model, distribution), scores
 
 
 def compute_conformal_scores(

@@ -18,10 +18,11 @@ from skot._training import (
     run_training_loop,
     step_optimizer,
 )
-from skot.regression.cross_fit import CrossFitOptions, Folds
+from skot.regression.cross_fit import CrossFitOptions, Folds, TrainingSet
 
 _WIDTHS, _LEARNING_RATE = (64, 64), 0.02
-_STEPS_PER_ROW, _MAX_STEPS = 2, 3000
+_STEPS_PER_ROW, _MAX_STEPS = 2, 2400
+_REFIT_FRACTION, _REFIT_LEARNING_RATE = 0.2, 0.005
 _PRIOR_ROWS = 150  # the weight decay is this over the row count
 
 
@@ -45,9 +46,10 @@ class FoldNetworks(NamedTuple):
 
 
 def fit_fold_networks(
-    X: Array, Y: Array, folds: Folds, options: CrossFitOptions
+    data: TrainingSet, test_features: Array, folds: Folds, options: CrossFitOptions
 ) -> tuple[FoldNetworks, Array]:
-    """Return the networks and the out-of-fold predictions. X and Y are standardised."""
+    """Return the out-of-fold predictions, and the networks after further steps on all rows."""
+    X, Y, weight, _ = data
     rng, row_count = np.random.default_rng(options.seed), len(X)
     like = torch.empty(0, dtype=torch.float32, device="cpu")
     is_training = np.zeros((len(folds), row_count, 1), bool)
@@ -67,25 +69,34 @@ def fit_fold_networks(
         optimizer = make_adam(*networks)
         optimizer.param_groups[0]["weight_decay"] = min(_PRIOR_ROWS / row_count, 1.0)
         batch_size = int(np.clip(row_count // 200, 64 if len(folds) > 5 else 128, 1024))
-        batches = iter_batches(np.ones(row_count), batch_size, rng, like)
+        batches = iter_batches(
+            np.ones(row_count) if weight is None else weight, batch_size, rng, like
+        )
 
         def run_step(step_count: int) -> Tensor:
-            index, _ = next(batches)
+            index, batch_weight = next(batches)
             errors = torch.nn.functional.huber_loss(
                 networks.forward(inputs[index]),
                 targets[index].expand(len(folds), -1, -1),
                 "none",
                 3.0,
             )
-            step_optimizer(optimizer, loss := (errors * mask[:, index]).mean())
+            step_optimizer(
+                optimizer, loss := ((errors * mask[:, index]).mean(2) @ batch_weight).mean()
+            )
             return loss
 
         step_count = min(_STEPS_PER_ROW * row_count, _MAX_STEPS)
         run_training_loop(
             run_step, [optimizer], Schedule(step_count, _LEARNING_RATE, 100, options.verbose)
         )
-    networks, predictions = map_tensors(Tensor.detach, networks), np.full(Y.shape, np.nan)
-    for k, (_, test) in enumerate(folds):
-        single = FoldNetworks(*([tensor[k : k + 1] for tensor in tensors] for tensors in networks))
-        predictions[test] = single.predict(X[test])[:, 0]
-    return networks, predictions
+        predictions = np.full((len(test_features), Y.shape[1]), np.nan)
+        for k, (_, test) in enumerate(folds):
+            parts = ([tensor[k : k + 1].detach() for tensor in tensors] for tensors in networks)
+            predictions[test] = FoldNetworks(*parts).predict(test_features[test])[:, 0]
+
+        mask.fill_(1)
+        step_count = 1 + int(_REFIT_FRACTION * step_count)
+        schedule = Schedule(step_count, _REFIT_LEARNING_RATE, 100, options.verbose)
+        run_training_loop(run_step, [optimizer], schedule)
+    return map_tensors(Tensor.detach, networks), predictions

@@ -543,6 +543,13 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         )
         return self._write_table(table, is_typed=True)
 
+    def _invert_draws(self, normal: Array, codes: Array) -> Array:
+        """Return the rows of given normal draws, as `sample` would, under numeric conditions."""
+        from skot.transport.model import DRAW_TOLERANCE
+
+        model = self._model_.select_device(self.device, len(normal))
+        return model.inverse(normal, codes, DRAW_TOLERANCE)
+
     def get_feature_names_out(self, input_features: UserData = None) -> Array:
         """Name the output's columns.
 

@@ -40,6 +40,7 @@ class TransportMap:
     matching: ColumnMaps  # the same as `transform` has it, matched to the target's values
     source_matching: ColumnMaps  # from the inverse's output onto the source's values
     nominal: NominalModel | None = None  # a density's own law of unordered labels
+    gap_draw_count: int = 128  # in a density's integral over missing cells; see `integrate_cells`
 
     @classmethod
     def from_gradient(cls, encoder: Encoder, gradient: GradientMap) -> "TransportMap":
@@ -214,6 +215,7 @@ class TransportMap:
     def compute_log_density(self, X: Array, codes: Array) -> Array:
         """By the change of variables, for a map onto the standard normal."""
         nominal, others = self.nominal, X
+        label_count = 0 if nominal is None else len(nominal.columns)
         if nominal is not None:
             X = to_dense(X)
             others = np.where(np.isin(np.arange(X.shape[1]), nominal.columns), np.nan, X)
@@ -227,7 +229,7 @@ class TransportMap:
             # The labels depend on the missing cells, so their term belongs in the integral.
             rows = X[context.row_index.cpu().numpy()]
             drawn = self.source.forward(working, context.category).T.cpu().numpy()
-            drawn[:, nominal.columns] = np.nan
+            drawn[:, nominal.columns if self.gap_draw_count else slice(None)] = np.nan
             terms = nominal.compute_log_probability(
                 np.where(np.isnan(rows), drawn, rows), context.features.T.cpu().numpy()
             )
@@ -236,7 +238,13 @@ class TransportMap:
         def compute_value(x: Tensor, context: ConditionBatch) -> Tensor:
             get_gaussian = partial(self._get_gaussian, self.gradient.coordinates.source, context)
             return integrate_cells(
-                self.source, x, context, get_gaussian, compute_latent_log_density
+                self.source,
+                x,
+                context,
+                get_gaussian,
+                compute_latent_log_density,
+                self.gap_draw_count,
+                label_count,
             )
 
         return self.apply_to_rows(compute_value, others, codes, matrices=True)

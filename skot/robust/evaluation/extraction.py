@@ -11,14 +11,13 @@ import numpy as np
 from scipy import sparse
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
-from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import QuantileRegressor
-from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from skot._arrays import Array, Matrix, UserData
 from skot._base import Estimator
+from skot._pipelines import apply_transformers, split_estimator
 from skot._validation import check_unmasked, check_weights, get_column_labels
 from skot.robust.cost import Cost
 from skot.robust.evaluation.black_box import BlackBoxModel
@@ -44,29 +43,6 @@ class AttackSetup(NamedTuple):
     problem: RobustProblem  # with the rows of weight zero
     classes: Array | None
     restore_rows: Callable[[Array], UserData]  # to the shape and the labels of X
-
-
-def split_estimator(estimator: BaseEstimator) -> tuple[list[BaseEstimator], BaseEstimator]:
-    """Return the transformers, and the last estimator inside any Pipelines and searches."""
-    transformers: list[BaseEstimator] = []
-    while True:
-        if isinstance(estimator, FrozenEstimator):
-            estimator = estimator.estimator
-        elif isinstance(estimator, Pipeline):
-            transformers += [
-                step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")
-            ]
-            estimator = estimator[-1]
-        elif hasattr(estimator, "best_estimator_"):
-            estimator = estimator.best_estimator_
-        else:
-            return transformers, estimator
-
-
-def apply_transformers(transformers: list[BaseEstimator], X: UserData) -> UserData:
-    for transformer in transformers:
-        X = transformer.transform(X)
-    return X
 
 
 def check_common_features(estimators: Mapping[str, BaseEstimator], X: UserData) -> None:

@@ -19,7 +19,7 @@ from skot.transport.columns.imputation import (
 from skot.transport.context import ConditionBatch
 
 _MEDIAN_SWEEPS = 2
-_DRAW_COUNT, _JOINT_DRAW_COUNT = 24, 128  # in a density's integral; the latter over several gaps
+_DRAW_COUNT = 24  # for each row, in the integral of a density
 _NARROW_INTERVAL = 0.2  # in conditional standard deviations: the midpoint rule is then accurate
 _PROPOSAL_WIDTH = 1.4  # a sweep's conditional distributions are narrower than the joint one
 
@@ -54,8 +54,14 @@ def integrate_cells(
     context: ConditionBatch,
     get_gaussian: Callable[[], AnyGaussian],
     compute_log_density: Callable[[Tensor, ConditionBatch], Tensor],
+    gap_draw_count: int,
+    label_count: int,
 ) -> Tensor:
-    """Return each row's log-density: the latent one, integrated over the row's intervals."""
+    """Return each row's log-density: the latent one, integrated over the row's intervals.
+
+    Every row lacks `label_count` cells. One that lacks more, and at least two, takes
+    `gap_draw_count` draws. If that is 0, unknown cells are drawn one at a time, as tied ones are.
+    """
     is_missing = y.isnan()
     y = y.masked_fill(is_missing, 0.0)
     cells = maps.locate_cells(y, context)
@@ -76,13 +82,14 @@ def integrate_cells(
     width = (cells.upper - cells.lower) * gaussian.precision.diagonal()[:, None].sqrt()
     is_wide = (width > _NARROW_INTERVAL).any(0)
 
-    if is_unknown.any():
-        center, root = condition_on_known_cells(cells.point, is_unknown, Gaussian(mean, precision))
+    is_joint = is_unknown & (is_unknown.sum(0) > 1) & (gap_draw_count > 0)
+    if is_joint.any():
+        center, root = condition_on_known_cells(cells.point, is_joint, Gaussian(mean, precision))
 
     def compute_log_weight(points: Tensor, position: Tensor) -> Tensor:
         part = Cells(*(tensor[:, points] for tensor in cells))._replace(position=position[:, None])
         log_proposal = torch.zeros_like(part.point[0])
-        if (is_open := is_unknown[:, points]).any():
+        if (is_open := is_joint[:, points]).any():
             # Unknown cells are drawn jointly: one at a time, correlated ones would hardly move.
             score = torch.special.ndtri(position)[:, None] * is_open
             step = torch.linalg.solve_triangular(root[points].mT, score.T[..., None], upper=True)
@@ -95,8 +102,8 @@ def integrate_cells(
 
     if not is_wide.all():
         log_unit[~is_wide] += compute_log_weight(~is_wide, torch.full_like(y[:, 0], 0.5))
-    is_hard = is_unknown.sum(0) > 1
-    for points, count in (is_wide & ~is_hard, _DRAW_COUNT), (is_hard, _JOINT_DRAW_COUNT):
+    is_hard = is_joint.sum(0) > label_count
+    for points, count in (is_wide & ~is_hard, _DRAW_COUNT), (is_hard, gap_draw_count):
         if points.any():
             # A Latin hypercube, so that the draws of each column are stratified.
             design = as_tensor(qmc.LatinHypercube(len(y), scramble=False, seed=0).random(count), y)

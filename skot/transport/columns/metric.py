@@ -55,14 +55,17 @@ def choose_pair_metric(supports: list[Support], has_labels: bool) -> Metric:
     return "rank" if has_labels or max(masses, default=0) >= _LARGE_ATOM else "euclidean"
 
 
-def choose_density_metric(source: Sample, supports: list[Support]) -> Metric:
-    """A target without units of its own takes ranks, unless the columns are nearly normal."""
+def choose_density_metric(
+    source: Sample, supports: list[Support], offsets: Array | float = 0.0
+) -> Metric:
+    """A target without units takes ranks, unless the columns less `offsets` are nearly normal."""
     varies = [not support.is_constant for support in supports]
     if not any(varies):
         return "euclidean"
     subsample = source.subsample_rows(MARGINAL_ROWS)
-    mean, std = compute_mean_and_std(subsample)
-    standard = (subsample.values - mean)[:, varies] / std[varies]
+    residuals = subsample._replace(values=subsample.values - offsets)
+    mean, std = compute_mean_and_std(residuals)
+    standard = (residuals.values - mean)[:, varies] / std[varies]
     is_skewed = np.abs(subsample.weight @ standard**3) > max(
         _SKEWED, 4 * np.sqrt(6 / subsample.size)
     )
@@ -204,7 +207,7 @@ def fit_density_coordinates(
     mean, std = compute_mean_and_std(sample.subsample_rows(MARGINAL_ROWS))
     for j, support in enumerate(supports):
         if has_intervals(support) or (unit is None and not support.is_constant):
-            knots[j] = _fit_density_knots(sample.values[:, j], sample.weight, row_sets, support)
+            knots[j] = fit_density_knots(sample.values[:, j], sample.weight, row_sets, support)
     maps = ColumnMaps.from_knots(knots, categories.choice)
     context = encoder.make_batch(as_tensor(sample.conditions), with_features=False)
     lower, upper = np.empty((2, *sample.values.shape))
@@ -237,7 +240,7 @@ def _rescale_knots(knots: Knots, shift: float, scale: float) -> Knots:
     return knots._replace(x=shift + scale * knots.x, slope=slope)
 
 
-def _fit_density_knots(
+def fit_density_knots(
     column: Array, weight: Array, row_sets: list[Array], support: Support
 ) -> list[Knots]:
     if not support.is_discrete:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from skot._arrays import Array, compute_column_means
+from skot._table.folds import assign_folds
 from skot._table.layout import MAX_CATEGORIES
 from skot._table.sample import Sample
 from skot.transport.conditions.encoder import EncodedConditions, Encoder
@@ -120,10 +121,7 @@ def _cross_validate(
     sample: Sample, encoded: EncodedConditions, encoder: Encoder, max_penalty: Array
 ) -> Array:
     """Return each column's mean squared error when the penalties too are fitted out of fold."""
-    errors, fold = (
-        np.zeros(sample.values.shape[1]),
-        np.unique(sample.group, return_inverse=True)[1] % _FOLD_COUNT,
-    )
+    errors, fold = np.zeros(sample.values.shape[1]), assign_folds(sample.group, _FOLD_COUNT)
     for k in range(_FOLD_COUNT):
         weight = sample.weight * (fold != k) / sample.weight[fold != k].sum()
         regression = MainEffects(sample._replace(weight=weight), encoded, encoder.feature_blocks)

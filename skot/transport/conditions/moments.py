@@ -10,6 +10,7 @@ from skot import _gaussian
 from skot._arrays import Array, compute_column_means, iter_row_slices
 from skot._factors import compute_factor_parameters, is_wide
 from skot._gaussian import Covariances
+from skot._table.folds import assign_folds
 from skot._table.sample import Sample, select_row_subset
 from skot._training import as_tensor
 from skot.transport.brenier.latent_transform import (
@@ -85,9 +86,8 @@ class _Moments:
         values, weight = self.sample.values, self.sample.weight
         feature_count = values.shape[1] if projection is None else projection.shape[1]
         # Replicates and copies of one row must fall in the same half.
-        is_present = np.bincount(self.sample.group) > 0
-        self.row_count = np.count_nonzero(is_present)
-        half = (np.cumsum(is_present) - 1)[self.sample.group] % 2
+        half = assign_folds(self.sample.group, 2)
+        self.row_count = np.count_nonzero(np.bincount(self.sample.group))
         sums = np.zeros((2, feature_count, feature_count))
         for rows in iter_row_slices(*values.shape, min_size=2 * feature_count):
             scaled = self.compute_residuals(rows) * np.sqrt(weight[rows, None])

@@ -17,10 +17,16 @@ from skot._table.layout import Layout
 from skot._table.sample import Sample, find_unique_conditions, group_row_indices, split_rows
 from skot._training import draw_systematic_sample
 from skot.transport.columns.column_maps import ROW_HASH
-from skot.transport.columns.marginal import Marginal, Support, estimate_supports
-from skot.transport.columns.metric import choose_density_metric, compute_pooled_std
+from skot.transport.columns.marginal import MARGINAL_ROWS, Marginal, Support, estimate_supports
+from skot.transport.columns.metric import (
+    choose_density_metric,
+    choose_pair_metric,
+    compute_pooled_std,
+)
 from skot.transport.columns.missing import complete_sample
 from skot.transport.columns.outliers import find_outliers
+from skot.transport.conditions.encoder import Encoder
+from skot.transport.conditions.moments import EncodedSample
 from skot.transport.conditions.proportions import cluster_sample
 from skot.transport.context import ConditionBatch
 from skot.transport.fit.report import TransportFitResult
@@ -30,7 +36,7 @@ from skot.transport.fit.stages import (
     WarmStartState,
 )
 from skot.transport.inputs import FitInput, TargetSample
-from skot.transport.settings import TransportSettings
+from skot.transport.settings import Metric, TransportSettings
 
 _MAX_ROWS = 50_000  # stand for the barycenter
 _N_GAUSSIAN_ROUNDS, _N_NETWORK_ROUNDS = 2, 2
@@ -53,7 +59,7 @@ def fit_onto_barycenter(
     source = canonicalize_sample(data.source, by_rank=settings.metric == "rank")
     supports = estimate_supports(source, layout.label_columns)
     if settings.metric == "auto":
-        settings = replace(settings, metric=choose_density_metric(source, supports))
+        settings = replace(settings, metric=_choose_metric(source, supports, layout, settings))
     result = _find_barycenter(source, supports, layout, settings, start)
     fit = finish_sample_map(result, data, settings)
 
@@ -63,6 +69,19 @@ def fit_onto_barycenter(
     rows = target.values[split_rows(target).validation] - fit.model.gradient.origin.numpy().T
     term = term._replace(conjugates=term.conjugates - (rows**2).sum(1, keepdims=True) / 2)
     return replace(fit, scoring=fit.scoring._replace(term=term))
+
+
+def _choose_metric(
+    source: Sample, supports: list[Support], layout: Layout, settings: TransportSettings
+) -> Metric:
+    """Choose as a density does, without the shifts between batches that the map will remove."""
+    if settings.n_clusters is not None:  # clusters make any table look skewed
+        return choose_pair_metric(supports, bool(layout.labels))
+    sample = source.subsample_rows(MARGINAL_ROWS)
+    encoder = Encoder.from_sample(sample, layout.category_count)
+    fitted = EncodedSample.from_sample(sample, encoder, is_condition_independent=False).mean
+    offsets = 0.0 if fitted.residuals is None else sample.values - fitted.residuals
+    return choose_density_metric(sample, supports, offsets)
 
 
 def _drop_unshared_outliers(source: Sample, layout: Layout) -> Sample:
