@@ -43,11 +43,12 @@ def compute_invalid_fraction(rows, data):
 
 
 def map_quantiles(source, target, new):
-    """Each column on its own. A tie goes to the middle of its ranks."""
-    moved = np.empty(new.shape)
+    """Each column on its own. A tie goes to a random one of its ranks."""
+    moved, rng = np.empty(new.shape), np.random.default_rng(0)
     for j, column in enumerate(np.sort(source, axis=0).T):
-        ranks = sum(np.searchsorted(column, new[:, j], side) for side in ("left", "right")) / 2
-        moved[:, j] = np.quantile(target[:, j], ranks / len(column), method="inverted_cdf")
+        first, last = (np.searchsorted(column, new[:, j], side) for side in ("left", "right"))
+        levels = rng.uniform(first, last + 1) / (len(column) + 1)
+        moved[:, j] = np.quantile(target[:, j], levels, method="inverted_cdf")
     return moved
 
 

@@ -1,9 +1,10 @@
-"""TransportRegressor, beside NGBoost, MAPIE, and a Gaussian mixture on the same residuals.
+"""TransportRegressor, beside NGBoost, MAPIE, conformalized quantile boosting and mixtures.
 
 python -m benchmarks.regressor {likelihood,regions} DIRECTORY [SPLIT_COUNT] [PATTERN]
-python -m benchmarks.regressor speed
+python -m benchmarks.regressor {counts,groups,speed}
 """
 
+import pickle
 import re
 import sys
 import warnings
@@ -11,9 +12,10 @@ from functools import partial
 
 import numpy as np
 from scipy.special import gamma
-from scipy.stats import gmean
+from scipy.stats import gmean, poisson
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import PoissonRegressor, Ridge, TweedieRegressor
 from sklearn.mixture import GaussianMixture
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.tree import DecisionTreeRegressor
@@ -26,8 +28,8 @@ from skot import ICNNTransport, TransportRegressor
 class RecordingTransport(ICNNTransport):
     """Keeps the residuals that it is fitted on and last scored, for the Gaussian mixture."""
 
-    def fit(self, X, y=None):
-        super().fit(X).residuals = X[:, : X.shape[1] // 2]
+    def _fit(self, X, *arguments):
+        super()._fit(X, *arguments).residuals = X[:, : X.shape[1] // 2]
         return self
 
     def score_samples(self, X):
@@ -154,19 +156,89 @@ def run_regions(directory, split_count=3, pattern=""):
         print_row(name, len(results), *np.mean(results, 0))
 
 
+def fit_quantile_boosters(X, y, levels):
+    return [
+        HistGradientBoostingRegressor(loss="quantile", quantile=level, random_state=0).fit(X, y)
+        for level in levels
+    ]
+
+
+def predict_conformal_interval(X, y, new):
+    """Conformalized quantile regression (Romano, Patterson and Candès, 2019), at 90%."""
+    cut = 3 * len(y) // 4
+    models = fit_quantile_boosters(X[:cut], y[:cut], [0.05, 0.95])
+    lower, upper = (model.predict(X[cut:]) for model in models)
+    margin = np.quantile(np.maximum(lower - y[cut:], y[cut:] - upper), 0.9, method="higher")
+    return np.transpose([model.predict(new) for model in models]) + [-margin, margin]
+
+
+def score_interval(bounds, y):
+    """Return the interval score and the coverage."""
+    miss = np.abs(y - np.clip(y, *bounds.T))
+    return np.mean(np.ptp(bounds, axis=1) + 20 * miss), np.mean(miss == 0)
+
+
+def run_counts():
+    """Generated claims: their number, and their total amount. 4,000 rows fit, and 20,000 test."""
+    names = "NLL less Poisson's", "draws' mean / predict's", "interval score", "coverage"
+    print_header("output", *names, "boosting: score", "coverage", "s", "MB")
+    for name, rate in ("counts", 0.05), ("counts", 2), ("amounts", 0.05), ("amounts", 0.5):
+        results = []
+        for seed in range(3):
+            rng = np.random.default_rng(seed)
+            X = rng.normal(size=(24_000, 4))
+            y = rng.poisson(rate * np.exp(0.4 * X[:, 0]))
+            estimator = PoissonRegressor(alpha=1e-4)
+            if name == "amounts":
+                y, estimator = rng.gamma(2 * y, 1000), TweedieRegressor(power=1.5, alpha=1e-3)
+            (X, new), (y, truth) = np.split(X, [4000]), np.split(y, [4000])
+            model, *costs = profile_call(
+                partial(TransportRegressor(estimator, random_state=0).fit, X, y)
+            )
+            mean, excess = model.predict(new), np.nan
+            if name == "counts":
+                excess = np.mean(
+                    poisson.logpmf(truth, mean) - model.predict_log_density(new, truth)
+                )
+            ratio = model.sample_y(new, 5, random_state=0).mean() / mean.mean()
+            own = score_interval(model.predict_interval(new), truth)
+            peer = score_interval(predict_conformal_interval(X, y, new), truth)
+            results.append([excess, ratio, *own, *peer, *costs])
+        print_row(f"{name}, rate {rate}", *np.mean(results, 0))
+
+
+def run_groups(seed_count=4):
+    """The coverage of 90% regions on new groups, after a fit to groups of near duplicates."""
+    print_header("groups × rows", "outputs", "coverage")
+    for group_count, size, output_count in (80, 5, 1), (80, 5, 3), (200, 10, 2):
+        coverages = []
+        for seed in range(int(seed_count)):
+            rng = np.random.default_rng(seed)
+            groups = np.r_[np.arange(group_count).repeat(size), group_count + np.arange(2000)]
+            centers = rng.normal(size=(groups.max() + 1, 6 + output_count))[groups]
+            X, noise = np.split(centers + 0.15 * rng.normal(size=centers.shape), [6], axis=1)
+            Y, cut = X[:, :output_count] + noise, group_count * size
+            model = TransportRegressor(Ridge(), random_state=seed).fit(
+                X[:cut], Y[:cut], groups[:cut]
+            )
+            coverages.append(model.predict_region(X[cut:]).contains(Y[cut:]).mean())
+        print_row(f"{group_count} × {size}", output_count, np.mean(coverages))
+
+
 def run_speed(*row_counts):
-    print_header("rows", "fit, s", "MB", "contains / predict")
-    for row_count in map(int, row_counts or (6000, 100_000, 1_000_000)):
-        X, y = make_friedman1(row_count + 20_000, noise=1, random_state=0)
-        model, elapsed, memory = profile_call(
-            partial(TransportRegressor(random_state=0).fit, X[20_000:], y[20_000:])
-        )
-        X, y = X[:20_000], y[:20_000]
-        contains = measure_min_seconds(
-            lambda model=model, X=X, y=y: model.predict_region(X).contains(y)
-        )
+    print_header("rows", "fit, s", "MB", "fit / ten boosters'", "saved MB", "one interval, ms")
+    for row_count in map(int, row_counts or (5000, 60_000)):
+        X, y = make_friedman1(row_count, noise=1, random_state=0)
+        model, elapsed, memory = profile_call(partial(TransportRegressor(random_state=0).fit, X, y))
+        peer = time_call(partial(fit_quantile_boosters, X, y, np.linspace(0.05, 0.95, 10)))[1]
+        latency = measure_min_seconds(partial(model.predict_interval, X[:1]))
         print_row(
-            row_count, elapsed, memory, contains / measure_min_seconds(partial(model.predict, X))
+            row_count,
+            elapsed,
+            memory,
+            elapsed / peer,
+            len(pickle.dumps(model)) / 1e6,
+            1e3 * latency,
         )
 
 

@@ -1,4 +1,4 @@
-"""Synthetic tables, beside a Gaussian copula and the TVAE of the package ctgan.
+"""Synthetic tables, beside a Gaussian copula, sequential trees, and the TVAE of the package ctgan.
 
 python -m benchmarks.synthetic DIRECTORY [PATTERN]
 """
@@ -14,6 +14,7 @@ from scipy import stats
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
+from sklearn.tree import DecisionTreeRegressor
 
 from benchmarks.measure import print_header, print_row, profile_call
 from benchmarks.problems import load_table
@@ -40,6 +41,19 @@ def draw_from_copula(X, count, seed):
     )
     levels = stats.norm.cdf(normal)
     return np.transpose([np.quantile(*pair, method="inverted_cdf") for pair in zip(X.T, levels.T)])
+
+
+def draw_from_cart(X, count, seed):
+    """As in synthpop: each column is drawn from the leaf of a tree on the columns before it."""
+    rng, draws = np.random.default_rng(seed), np.empty((count, X.shape[1]))
+    draws[:, 0] = rng.choice(X[:, 0], count)
+    for j in range(1, X.shape[1]):
+        tree = DecisionTreeRegressor(min_samples_leaf=5, random_state=seed).fit(X[:, :j], X[:, j])
+        leaves, drawn = tree.apply(X[:, :j]), tree.apply(draws[:, :j])
+        order = np.argsort(leaves)
+        ends = (np.searchsorted(leaves[order], drawn, side) for side in ("left", "right"))
+        draws[:, j] = X[order[rng.integers(*ends)], j]
+    return draws
 
 
 def draw_from_tvae(X, count, seed):
@@ -70,7 +84,12 @@ def run_tables(directory, pattern=""):
     print_header(
         "table", "method", "discriminator AUC", "distance / held-out rows'", "income AUC", "s", "MB"
     )
-    methods = {"skot": draw_from_skot, "Gaussian copula": draw_from_copula, "TVAE": draw_from_tvae}
+    methods = {
+        "skot": draw_from_skot,
+        "Gaussian copula": draw_from_copula,
+        "CART": draw_from_cart,
+        "TVAE": draw_from_tvae,
+    }
     for name in TABLES:
         for method, draw_rows in methods.items():
             if not re.search(pattern, f"{name} {method}"):

@@ -40,9 +40,9 @@ def count_components(singular_values: Array, shape: tuple[int, ...], row_count: 
     # The threshold of Gavish and Donoho (2014), for noise of unknown variance.
     aspect = min(shape) / max(shape)
     threshold = np.polyval([0.56, -0.95, 1.82, 1.43], aspect) * np.median(singular_values)
-    count = max(np.count_nonzero(singular_values > threshold), row_count / _ROWS_PER_COMPONENT)
-    count = np.clip(count, _MIN_COMPONENT_COUNT, _MAX_COMPONENT_COUNT)
-    return int(min(count, len(singular_values)))
+    count = max(int((singular_values > threshold).sum()), int(row_count / _ROWS_PER_COMPONENT))
+    count = min(max(count, _MIN_COMPONENT_COUNT), _MAX_COMPONENT_COUNT)
+    return min(count, len(singular_values))
 
 
 def compute_factor_parameters(residuals: Array, weight: Array, row_count: float) -> list[Array]:
@@ -57,7 +57,7 @@ def compute_factor_parameters(residuals: Array, weight: Array, row_count: float)
     count = min(_MAX_FACTOR_COUNT, *residuals.shape)
     _, singular_values, axes = randomized_svd(standard, count, n_iter=3, random_state=0)
     excess = singular_values.astype(np.float64) ** 2 - 1 - aspect
-    count = max(1, np.count_nonzero(excess > 2 * aspect**0.5))
+    count = max(1, int((excess > 2 * aspect**0.5).sum()))
     excess = np.maximum(excess[:count], 2 * aspect**0.5)
     spike = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
     alignment = np.maximum(1 - aspect / spike**2, 0) / (1 + aspect / spike)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import pickle
 
@@ -50,6 +51,50 @@ def test_saved_model_gives_its_outputs(path):
         assert_allclose(actual, expected, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_public_method_of_a_saved_model_runs(path):
+    model, X, _ = pickle.loads(path.read_bytes())
+    model = getattr(model, "best_estimator_", model)
+    y = model.predict(X) if hasattr(model, "predict") else None
+    arguments = {"get_feature_names_out": (), "to_torch": (), "interpolate": (X, 0.5)}
+    arguments |= dict.fromkeys(["score", "predict_cdf", "predict_log_density", "calibrate"], (X, y))
+    arguments |= {"predict_quantiles": (X, 0.5), "predict_region": (X, 0.5)}
+    if hasattr(model, "transform"):
+        arguments["inverse_transform"] = (model.transform(X),)
+        conditions = (
+            X[0, model.conditions] if model.conditions and hasattr(model, "sample") else None
+        )
+        arguments["sample"] = (3, 0, conditions)
+    methods = [name for name in dir(model) if not name.startswith(("_", "set_", "fit", "get_"))]
+    methods = [name for name in methods if inspect.ismethod(getattr(model, name, None))]
+    assert methods
+    for name in sorted({*methods, *arguments.keys() & dir(model)}, reverse=True):
+        if hasattr(model, name):
+            assert getattr(model, name)(*arguments.get(name, (X,))) is not None
+
+
+def test_missing_cells_of_a_format_3_density_keep_their_frequency():
+    model, _, _ = pickle.loads((SAVED_DIRECTORY / "format_3" / "survey.pkl").read_bytes())
+    expected = np.mean(make_training_data()[0][:, 0] > 1)
+    draws = model.sample(2000, random_state=0)[:, :4].astype(float)
+    assert_allclose(np.isnan(draws).mean(0), [expected, 0, 0, 0], atol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("pop", r"lacks the fields \['intercept'\]"), ("add", r"adds \['extra'\]")],
+)
+def test_a_missing_or_extra_field_is_refused(change, message):
+    state = skot.MartingaleDRORegressor().fit(*make_regression_data()).__getstate__()
+    if change == "pop":
+        del state["_model_"]["intercept"]
+    else:
+        state["_model_"]["extra"] = 0
+    with pytest.raises(ValueError, match=message):
+        skot.MartingaleDRORegressor().__setstate__(state)
+
+
 @pytest.mark.parametrize("path", [path for path in SAVED if "warm" in path.stem], ids=str)
 def test_saved_model_can_be_warm_started(path):
     model, rows, outputs = pickle.loads(path.read_bytes())
@@ -59,15 +104,14 @@ def test_saved_model_can_be_warm_started(path):
     assert_allclose(getattr(model, method)(rows), outputs[method], atol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:X has equal rows")
 def test_new_models_round_trip_and_match_fixture_attributes():
     for name, model, rows, methods in iter_fitted_models():
         path = SAVED_DIRECTORY / f"format_{_saved.FORMAT_VERSION}" / f"{name}.pkl"
         assert vars(pickle.loads(path.read_bytes())[0]).keys() == vars(model).keys()
         foreign = {pair for pair in find_pickled_classes(model) if not pair[0].startswith("numpy")}
-        if name == "regressor":  # it holds scikit-learn's fitted learners
-            foreign = {
-                pair for pair in foreign if not pair[0].startswith(("sklearn", "builtins", "_loss"))
-            } - {("skot", "ICNNTransport")}
+        if "regressor" in name:
+            foreign.remove(("skot", "ICNNTransport"))
         assert foreign == {("skot", type(model).__name__)}
         expected = getattr(model, methods[0])(rows)
         for restored_model in (

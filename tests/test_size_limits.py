@@ -31,5 +31,5 @@ def test_every_limit_refuses_before_a_large_allocation():
             except ValueError as error:
                 print(error)
     """).splitlines()
-    limits = ["2,048", "500", "50,000 rows", "8000", "100,000,000"]
+    limits = ["30,000", "500", "50,000 rows", "8000", "100,000,000"]
     assert [limit for limit, message in zip(limits, messages) if limit in message] == limits

@@ -35,6 +35,6 @@ def map_rows(rotation_count):
     return np.take_along_axis(np.sort(data["target"], 0), ranks, 0)[: len(data["new"])]
 
 
-map_rows(1)  # warms up numba
+map_rows(2)  # warms up numba
 start = time.perf_counter()
 np.savez(sys.argv[2], moved=map_rows(40), seconds=time.perf_counter() - start)

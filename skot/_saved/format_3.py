@@ -50,7 +50,7 @@ def _migrate_value(stored: Stored) -> Stored:
     if not isinstance(stored, dict) or "kind" not in stored:
         return stored
     renamed = _RENAMED_KEYS.get(stored["kind"], {})
-    record = {renamed.get(key, key): _migrate_value(value) for key, value in stored.items()}
+    record: State = {renamed.get(key) or key: _migrate_value(item) for key, item in stored.items()}
     record |= _ADDED_FIELDS.get(stored["kind"], {})
     migrate_record = {
         "layout": _migrate_layout,

@@ -8,7 +8,7 @@ rows of ordinary weight, which count in the sample's size and can be held out on
 import numpy as np
 
 from skot._arrays import Array, find_common_divisor, find_distinct_rows
-from skot._table.sample import Sample
+from skot._table.sample import Sample, renumber_groups
 
 _HEAVY_WEIGHT = 30  # times the median weight; ordinary importance weights seldom reach it
 _FEW_HEAVY = 10  # rows, which are point masses however little weight the others hold
@@ -22,7 +22,8 @@ def canonicalize_sample(sample: Sample, by_rank: bool = False) -> Sample:
     result = Sample.from_arrays(sample.values[index], sample.conditions[index], weight)
     # Zeros that are never written take no memory.
     label = sample.label[index] if sample.label.any() else result.label
-    return result._replace(label=label, validation=sample.validation[index])
+    group = renumber_groups(sample.group[index]) if sample.has_groups else result.group
+    return result._replace(label=label, validation=sample.validation[index], group=group)
 
 
 def find_canonical_rows(sample: Sample, by_rank: bool = False) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from skot._arrays import Array
-from skot._table.sample import find_unique_conditions
+from skot._table.sample import find_unique_conditions, renumber_groups
 
 _MAX_GROUP_SIZE, _MIN_GROUP_COUNT = 32, 40  # fewer and larger clusters are the modes of a density
 _MIN_GAP_SCORE = 7  # exceeded by chance around about 3% of the rows
@@ -36,9 +36,7 @@ def find_replicate_groups(conditions: Array, values: Array) -> Array | None:
             conditions = conditions[:, :0]
     if conditions.size and (group := _link_neighbors(conditions)) is not None:
         # Rows that differ in a discrete condition are no replicates.
-        cell = find_unique_conditions(np.c_[group, discrete])[1]
-        first = np.unique(cell, return_index=True)[1]
-        return np.argsort(np.argsort(first))[cell]
+        return renumber_groups(find_unique_conditions(np.c_[group, discrete])[1])
     values = values[:, _count_distinct_values(values) > len(values) / 2]
     return _link_neighbors(np.c_[conditions, values]) if values.size else None
 

@@ -42,6 +42,10 @@ class Sample(NamedTuple):
         """The effective number of independent observations."""
         return compute_effective_size(np.bincount(self.group, self.weight))
 
+    @property
+    def has_groups(self) -> bool:
+        return bool(self.group.max() + 1 < len(self.group))
+
     def take(self, index: Array | slice) -> "Sample":
         return Sample(*(part[index] for part in self))
 
@@ -85,6 +89,12 @@ def find_unique_conditions(conditions: Array) -> tuple[Array, Array]:
         values, code = np.unique(column, return_inverse=True)
         _, first, cell = np.unique(cell * len(values) + code, True, True)
     return conditions[first], cell
+
+
+def renumber_groups(group: Array) -> Array:
+    """Number the groups by their first occurrence."""
+    _, first, index = np.unique(group, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[index]
 
 
 def group_row_indices(group: Array, group_count: int) -> list[Array]:

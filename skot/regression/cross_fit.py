@@ -93,13 +93,13 @@ def cross_fit(
 ) -> tuple[list[BaseEstimator], Array]:
     """Train on each fold's rows of `data`, and predict its test rows of X, with NaN for the others.
 
-    `make_learner` takes a seed. Returns the model of all rows if `refit`, or else those of the folds.
+    `make_learner` takes a seed. Returns the model of all rows if `refit`, or else each fold's.
     """
     splits = [*folds, *[(None, None)] * refit]
     learners = [make_learner((options.seed + k) % 2**31) for k in range(len(splits))]
     jobs = (delayed(_fit_fold)(learner, data, X, *fold) for learner, fold in zip(learners, splits))
     results = Parallel(options.n_jobs, return_as="generator")(jobs)
-    name, models = type(learners[0]).__name__, []
+    name, models = type(learners[0]).__name__, list[BaseEstimator]()
     predictions = np.full((X.shape[0], *data.y.shape[1:]), np.nan)
     progress = tqdm(results, name, len(splits), disable=not options.verbose, unit="fold")
     for (model, predicted), (_, test) in zip(progress, splits, strict=True):

@@ -20,6 +20,7 @@ from skot.regression.forest import Forest
 from skot.regression.outputs import OutputCells, OutputModel, draw_equal_rows
 from skot.transport.columns.imputation import draw_imputations, draw_truncated_normal
 from skot.transport.estimator import ICNNTransport
+from skot.transport.inputs import TargetArguments
 
 _TREE_COUNT, _LEAF_ROWS, _MAX_LEAF_COUNT = 150, 10, 500  # of the scale's forest
 _MIN_SCALE = 0.02  # of the mean absolute residual
@@ -253,6 +254,7 @@ def fit_residual_distribution(
     cells: OutputCells,
     rows: LocationScale,
     weight: Array,
+    groups: Array | None,
     density: ICNNTransport,
     seed: int,
 ) -> ResidualDistribution:
@@ -265,7 +267,7 @@ def fit_residual_distribution(
     if density.metric == "auto":  # distant residuals are part of the distribution
         density.set_params(metric="rank")
     density.set_output(transform="default")
-    density.fit(np.c_[residuals, rows.location], sample_weight=weight)
+    density._fit(np.c_[residuals, rows.location], TargetArguments(), weight, groups)
     rows = rows.take(draw_equal_rows(weight))
     levels = np.linspace(0, 1, _LOCATION_KNOT_COUNT)
     distribution = ResidualDistribution(

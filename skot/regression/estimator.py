@@ -188,7 +188,7 @@ class TransportRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
         rows = self._predict_rows(X)
         Y = read_outputs(y, self._output_names_, rows.location.shape)
-        self._scores_ = compute_conformal_scores(self._model_.distribution, rows, Y)
+        self._scores_ = compute_conformal_scores([(self._model_.distribution, rows, Y)])
         return self
 
     def predict(self, X: UserData) -> Array:

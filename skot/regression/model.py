@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.utils import get_tags
 
 from skot._arrays import Array, UserData
-from skot._table.sample import Sample
+from skot._table.sample import Sample, renumber_groups
 from skot.regression.cross_fit import CrossFitOptions, TrainingSet, cross_fit, make_folds
 from skot.regression.distribution import (
     LocationScale,
@@ -20,10 +20,11 @@ from skot.regression.distribution import (
 )
 from skot.regression.features import FeatureEncoder, fit_feature_encoder
 from skot.regression.mean import BlendedMean, fit_blended_mean
-from skot.regression.outputs import draw_equal_rows, fit_output_model
+from skot.regression.outputs import OutputCells, draw_equal_rows, fit_output_model
 from skot.regression.region import ConformalScores
 from skot.transport.estimator import ICNNTransport
 
+_SCORE_FOLD_COUNT = 4
 _MAX_SCORE_COUNT = 10_000  # out of fold, which set a coverage to a third of a point
 
 
@@ -94,17 +95,29 @@ def fit_regression_model(
     )
 
     # 3. Fit the density of the scaled residuals, and score the rows under it.
-    distribution = fit_residual_distribution(outputs, cells, rows, weight, density, options.seed)
+    def fit_density(density: ICNNTransport, index: Array) -> ResidualDistribution:
+        part = OutputCells(*(array[index] for array in cells)), rows.take(index), weight[index]
+        group = None if groups is None else renumber_groups(groups[index])
+        return fit_residual_distribution(outputs, *part, group, density, options.seed)
+
     subset = draw_equal_rows(weight, _MAX_SCORE_COUNT)
-    scores = compute_conformal_scores(distribution, rows.take(subset), Y[subset])
+    distribution = fit_density(density, np.arange(len(Y)))
+    parts = [(distribution, subset)]
+    if groups is not None:  # a density fits its own few groups too well to score them
+        folds = make_folds(
+            min(_SCORE_FOLD_COUNT, len(np.unique(groups))), Y, Y, groups, options.seed
+        )
+        parts = [(fit_density(clone(density), a), subset[np.isin(subset, b)]) for a, b in folds]
+    scores = compute_conformal_scores(
+        [(item, rows.take(index), Y[index]) for item, index in parts if len(index)]
+    )
     return RegressionModel(encoder, blend, estimator, scale_model, distribution), scores
 
 
 def compute_conformal_scores(
-    distribution: ResidualDistribution, rows: LocationScale, Y: Array
+    parts: list[tuple[ResidualDistribution, LocationScale, Array]],
 ) -> ConformalScores:
-    region, interval = (
-        -distribution.compute_region_scores(rows, Y),
-        distribution.compute_interval_scores(rows, Y),
-    )
+    """Each part has some rows and their outputs, and the distribution to score them under."""
+    region = np.concatenate([-item.compute_region_scores(rows, Y) for item, rows, Y in parts])
+    interval = np.vstack([item.compute_interval_scores(rows, Y) for item, rows, Y in parts])
     return ConformalScores(np.sort(region), np.sort(interval, 0))

@@ -119,7 +119,9 @@ def fit_output_model(sample: Sample, mean: Array) -> OutputModel:
     return OutputModel(
         ColumnMaps.from_knots(knots, np.zeros(1, int)),
         np.array(units),
-        *map(np.transpose, (bounds, is_censored, mean_bounds)),  # type: ignore[arg-type]
+        np.transpose(bounds),
+        np.transpose(is_censored),
+        np.transpose(mean_bounds),
         mean_quantiles,
     )
 

@@ -240,16 +240,29 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         self : object
             The fitted estimator.
         """
+        return self._fit(
+            X, TargetArguments(y, X_target, target_weight, target_groups), sample_weight
+        )
+
+    def _fit(
+        self,
+        X: UserData,
+        arguments: TargetArguments,
+        sample_weight: UserData,
+        groups: Array | None = None,
+    ) -> Self:
+        """`groups` numbers the source's rows that count as one observation."""
         with self._fit_atomically(("semidual", "minimax"), self.warm_start) as previous:
             X = as_table(X, "X", self.conditions, accept_sparse=True)
             self._check_features(X, reset=True)
-            if target_groups is not None and self.n_clusters is not None:
+            if arguments.groups is not None and self.n_clusters is not None:
                 raise ValueError(
                     "Pass either target_groups or n_clusters; got both, with "
                     f"n_clusters={self.n_clusters}."
                 )
-            arguments = TargetArguments(y, X_target, target_weight, target_groups)
             data = read_fit_input(X, sample_weight, arguments, self.conditions, self.target)
+            if groups is not None:
+                data = data._replace(source=data.source._replace(group=groups))
             self._set_fitted_attributes(self._fit_map(data, previous))
             self.target_ = data.origin
         return self

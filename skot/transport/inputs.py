@@ -45,7 +45,7 @@ def choose_origin(layout: Layout, X: Matrix, y: UserData, X_target: UserData, ru
     if is_anndata(y) or sparse.issparse(y):
         return "y"
     labels = y if hasattr(y, "shape") else np.asarray(y)
-    X = X.data if sparse.issparse(X) else X
+    X = X if isinstance(X, np.ndarray) else X.data
     shape, feature_count = labels.shape, layout.n_features
     if len(shape) == 2 and len(layout.movable) <= shape[1] <= feature_count:
         if shape[0] != row_count or not _is_binary(np.asarray(labels)) or _is_binary(X):
@@ -105,10 +105,10 @@ def make_target_sample(
 class TargetArguments(NamedTuple):
     """The arguments of `fit` and `score` that describe the target."""
 
-    y: UserData
-    X_target: UserData
-    weight: UserData
-    groups: UserData
+    y: UserData = None
+    X_target: UserData = None
+    weight: UserData = None
+    groups: UserData = None
 
     def read_table(self, layout: Layout, origin: Origin) -> Table | None:
         """Return the target's rows, or None if `origin` has none."""
@@ -179,7 +179,7 @@ def _densify(sample: Sample) -> Sample:
 
 
 def _is_mostly_zero(values: Array) -> bool:
-    return 2 * np.count_nonzero(values) < values.size
+    return bool(2 * np.count_nonzero(values) < values.size)
 
 
 def _learn_decimals(layout: Layout, values: Array) -> Layout:

@@ -9,14 +9,18 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, PoissonRegressor
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, TimeSeriesSplit
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
-from skot import ICNNTransport, TransportRegressor
+from skot import ICNNTransport, TransportRegressor, make_distribution_scorer
 from skot.plot import CoverageDisplay, RegionDisplay
+from skot.regression.forest import Forest
 
 COVARIANCE = np.array([[1, 0.8], [0.8, 1]])
 
@@ -139,13 +143,99 @@ def test_one_distant_output_does_not_move_the_default():
     assert np.diff(model.predict_interval(X[200:])).mean() < 5
 
 
-@pytest.mark.parametrize("has_groups", [True, False])
-def test_replicates_stay_in_one_fold(has_groups):
+def test_groups_stay_in_one_fold():
     X, Y, _ = make_gaussian_data(1200, 0)
     groups = np.arange(200).repeat(3)
     y = Y[groups, 0] + 0.05 * np.random.default_rng(1).normal(size=600)
-    model = make_regressor(KNeighborsRegressor(2)).fit(X[groups], y, groups if has_groups else None)
+    model = make_regressor(KNeighborsRegressor(2)).fit(X[groups], y, groups)
     assert model.predict_region(X[200:]).contains(Y[200:, 0]).mean() == pytest.approx(0.9, abs=0.06)
+    with pytest.raises(ValueError, match="groups on both sides"):
+        model.set_params(cv=KFold(4, shuffle=True, random_state=0)).fit(X[groups], y, groups)
+
+
+@pytest.mark.parametrize(("label_count", "row_count"), [(30, 450), (600, 2400)])
+def test_repeated_entities_are_learned(label_count, row_count):
+    rng = np.random.default_rng(0)
+    store, effect = np.arange(2 * row_count) % label_count, rng.normal(0, 3, label_count)
+    X = pd.DataFrame({"store": store.astype(str), "size": rng.random(label_count)[store]})
+    y = effect[store] + rng.normal(size=len(store))
+    model = make_regressor(None, cv=5).fit(X[:row_count], y[:row_count])
+    assert model.score(X[row_count:], y[row_count:]) > 0.8
+
+
+def test_default_mean_learns_the_latest_dates():
+    day = np.arange(240)
+    X = pd.DataFrame({"day": pd.to_datetime(day, unit="D").date, "x": np.sin(day)})
+    y = 10 * (day >= 160) + X["x"]
+    model = make_regressor(None, cv=TimeSeriesSplit(3)).fit(X[:230], y[:230])
+    assert np.abs(model.predict(X[230:]) - y[230:]).mean() < 2
+
+
+def test_estimator_gets_any_column_and_routed_groups():
+    X, Y, _ = make_gaussian_data(120, 0)
+    table = pd.DataFrame({"x": X[:, 0], "tags": [[k] for k in range(120)], "id": map(str, Y[:, 0])})
+    search = GridSearchCV(LinearRegression(), {"fit_intercept": [True]}, cv=GroupKFold(2))
+    pipeline = make_pipeline(make_column_transformer(("passthrough", ["x"])), search)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = make_regressor(pipeline, cv=2).fit(table, Y[:, 0], groups=np.arange(120) // 4)
+    assert_allclose(
+        model.predict(table), LinearRegression().fit(X[:, :1], Y[:, 0]).predict(X[:, :1])
+    )
+    assert model.predict_interval(table).shape == (120, 2)
+
+
+def test_frozen_estimator_warns():
+    X, Y, _ = make_gaussian_data(40, 0)
+    with pytest.warns(UserWarning, match="only if it has not seen"):
+        make_regressor(FrozenEstimator(LinearRegression().fit(X, Y))).fit(X, Y)
+
+
+@pytest.mark.parametrize("estimator", [None, make_pipeline(StandardScaler(), LinearRegression())])
+def test_weights_reach_the_mean_and_the_distribution(estimator):
+    rng = np.random.default_rng(0)
+    X, is_biased = rng.normal(size=(800, 2)), np.arange(800) % 2 == 0
+    y = X[:, 0] + rng.normal(size=800) + is_biased * rng.normal(10, 5, 800)
+    model = make_regressor(estimator, cv=3).fit(X, y, sample_weight=np.where(is_biased, 1e-4, 1))
+    assert np.abs(model.predict(X) - X[:, 0]).mean() < 0.3
+    assert_allclose((model.predict_interval(X) - X[:, :1]).mean(0), [-1.645, 1.645], atol=0.35)
+
+
+def test_rare_counts_have_poisson_probabilities():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 2))
+    y = rng.poisson(0.06 * np.exp(0.5 * X[:, 0]))
+    model = make_regressor(PoissonRegressor(alpha=0)).fit(X[:3000], y[:3000])
+    X, y, rate = X[3000:], y[3000:], model.predict(X[3000:])
+    expected = stats.poisson(rate).logpmf(y).mean()
+    assert model.predict_log_density(X, y).mean() == pytest.approx(expected, abs=0.005)
+    assert np.abs(model.predict_cdf(X, 0 * y + 0.5) - np.exp(-rate)).mean() < 0.01
+    draws = model.sample_y(X, 10, random_state=0)
+    assert draws.mean() == pytest.approx(rate.mean(), rel=0.15)
+    assert draws.max() <= 10
+
+
+def test_cdf_inverts_the_quantiles_and_scorers_match_the_gaussian(fitted):
+    X, Y, scale = make_gaussian_data(1000, 1)
+    assert_allclose(fitted.predict_cdf(X, fitted.predict_quantiles(X, 0.3)[..., 0]), 0.3, atol=1e-6)
+    pipeline = make_pipeline(FunctionTransformer(np.negative), fitted)
+    expected = {
+        "log_likelihood": np.mean(-np.log(2 * np.pi * np.e * 0.6 * scale**2)),
+        "crps": -scale.mean() / np.sqrt(np.pi),
+        "interval": -scale.mean() * 4 * stats.norm.pdf(1.645) / 0.1,
+    }
+    for metric, value in expected.items():
+        scorer = pickle.loads(pickle.dumps(make_distribution_scorer(metric)))
+        assert scorer(pipeline, -X, Y) == pytest.approx(value, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    "learner", [ExtraTreesRegressor(5), HistGradientBoostingRegressor(max_iter=9)]
+)
+def test_trees_as_arrays_predict_as_scikit_learn_does(learner):
+    X, Y, _ = make_gaussian_data(400, 0)
+    models = [clone(learner).fit(X[k:200], Y[k:200, 0]) for k in (0, 50)]
+    expected = np.mean([model.predict(X) for model in models], 0)
+    assert_allclose(Forest.from_ensembles(models).predict(X)[:, 0], expected, atol=1e-6)
 
 
 def test_search_routes_groups_through_a_pipeline():

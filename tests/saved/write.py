@@ -89,6 +89,10 @@ def iter_fitted_models():
     ]:
         yield name, model.fit(rows, target), rows[:8], methods
 
+    wide = np.random.default_rng(1).poisson(np.exp(X[:40, :1] - 1), (40, 130)) * 1.0
+    model = skot.ICNNTransport(**small).fit(wide, X_target=np.sqrt(wide[::-1]))
+    yield "wide", model, wide[:2], ["transform", "inverse_transform", "potential"]
+
 
 if __name__ == "__main__":
     directory = SAVED_DIRECTORY / f"format_{FORMAT_VERSION}"

@@ -91,7 +91,8 @@ def test_equal_source_rows_are_split_to_reach_the_target(metric, column_count):
         np.maximum(draw_normal(900, column_count, seed=k) + shift, 0)
         for k, shift in enumerate([-0.6, 0.6])
     )
-    transport = fit_transport(X, Z, metric=metric, **QUICK)
+    with pytest.warns(UserWarning, match="position in the call"):
+        transport = fit_transport(X, Z, metric=metric, **QUICK)
     assert stats.ks_2samp(transport.transform(X), Z).statistic.max() < 0.05
     wet = X[(X > 0).all(1)]
     assert_allclose(transport.transform(wet[::-1])[::-1], transport.transform(wet))
@@ -162,14 +163,12 @@ def test_map_onto_a_table_returns_its_labels(library):
 
 
 @pytest.mark.parametrize("count", [4, 45])
-def test_a_distant_cluster_does_not_change_the_other_rows(count):
+def test_a_distant_cluster_of_the_target_does_not_change_the_map(count):
     X, Z = draw_normal(2, 900, 2)
-    dirty = np.r_[X, np.c_[np.full(count, -9999), draw_normal(count, 1)]]
-    assert_allclose(
-        fit_transport(dirty, Z + 1, **QUICK).transform(X),
-        fit_transport(X, Z + 1, **QUICK).transform(X),
-        atol=1e-6,
-    )
+    dirty = np.r_[Z + 1, np.c_[np.full(count, -9999), draw_normal(count, 1)]]
+    with pytest.warns(UserWarning, match=f"{count} in column 0"):
+        actual = fit_transport(X, dirty, **QUICK).transform(X)
+    assert_allclose(actual, fit_transport(X, Z + 1, **QUICK).transform(X), atol=1e-6)
 
 
 @ALL_METRICS
@@ -224,9 +223,9 @@ def test_a_density_warns_of_a_sentinel_and_keeps_it_by_rank():
     dirty = np.r_[X, X[:24] * [0, 1] + [500, 0]]
     with pytest.warns(UserWarning, match="24 in column 0"):
         assert_allclose(
-            fit_transport(dirty, **QUICK).transform(X),
+            fit_transport(dirty, metric="euclidean", **QUICK).transform(X),
             fit_transport(X, **QUICK).transform(X),
             atol=1e-6,
         )
-    draws = fit_transport(dirty, metric="rank", **QUICK).sample(4000, random_state=0)
+    draws = fit_transport(dirty, **QUICK).sample(4000, random_state=0)
     assert np.mean(draws[:, 0] > 400) == pytest.approx(24 / 624, abs=0.012)

@@ -310,3 +310,18 @@ def test_target_with_some_conditions_keeps_that_covariate():
         source, make_cells(list("ts"), 600, 2), conditions=["kind", "batch"], keep_conditions=False
     )
     assert np.abs(transport.transform(source)[:, 0] - clean["x"]).mean() < 0.2
+
+
+def test_a_network_beats_the_affine_map_under_many_categories():
+    """Each category's moments fit its held-out rows well, unless they are left out."""
+    label = np.arange(2400) % 12
+    X, other, new = draw_normal(3, 2400, 4)
+    source, target = (
+        pd.DataFrame(values).assign(batch=label.astype(str)).rename(columns=str)
+        for values in (X, apply_monotone_map(other) + label[:, None])
+    )
+    transport = fit_transport(source, target, conditions=["batch"], match_marginals=False)
+    assert max(transport.validation_scores_) > 0
+    source.iloc[:, :4] = new
+    moved = transport.transform(source)[:, :4] - label[:, None]
+    assert compute_l2_uvp(moved, apply_monotone_map(new)) < 5

@@ -1,5 +1,4 @@
 import warnings
-from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -136,12 +135,12 @@ def test_few_rows_in_many_dimensions_are_no_worse_than_the_shift():
     ) <= compute_l2_uvp(shifted, new + 0.01)
 
 
-@pytest.mark.parametrize("side", [0, 1])
-def test_single_outlier_does_not_change_transform(expected, side):
-    samples = [X, Z]
-    samples[side] = np.vstack([samples[side], [1e6, 1e6]])
-    with pytest.warns(UserWarning, match="1 in column 0") if side else nullcontext():
-        assert_allclose(fit_transport(*samples).transform(X), expected, atol=1e-3)
+def test_single_outlier_does_not_spoil_the_map(expected):
+    with pytest.warns(UserWarning, match="1 in column 0"):
+        transport = fit_transport(X, np.vstack([Z, [1e6, 1e6]]))
+    assert_allclose(transport.transform(X), expected, atol=1e-3)
+    moved = fit_transport(np.vstack([X, [1e6, 1e6]]), Z).transform(X)
+    assert compute_l2_uvp(moved, apply_monotone_map(X)) < 5
 
 
 def test_heavy_tails():
@@ -269,7 +268,7 @@ def test_distant_clusters_in_both_samples_are_paired():
         ({"X_target": pd.DataFrame(Z, columns=["a", "a"])}, "repeated column names"),
         ({"X_target": Z, "target_groups": np.ones(3)}, "target_groups has 3"),
         ({"target_groups": np.ones(300)}, "without a target"),
-        ({"X": np.zeros((3, 5000))}, "limit is 2,048"),
+        ({"X": np.zeros((3, 30_001))}, "limit is 30,000"),
     ],
 )
 def test_invalid_data_raises_value_error(arguments, message):

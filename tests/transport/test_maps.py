@@ -149,7 +149,7 @@ def test_density_needs_the_normal_target(fitted):
 @pytest.mark.parametrize("solver", ["semidual", "minimax"])
 def test_warm_start_resumes_from_previous_network(solver):
     X, Z = SOURCE[:400], TARGET[:400]
-    transport = fit_transport(X, Z, solver=solver, warm_start=True, n_inner=2, max_iter=60)
+    transport = fit_transport(X, Z, solver=solver, warm_start=True, n_inner=2, max_iter=120)
     before = transport.transform(NEW)
     transport.set_params(learning_rate=1e-9).fit(X, Z)
     assert compute_l2_uvp(transport.transform(NEW), before) < 1e-4
@@ -199,8 +199,10 @@ def test_jump_is_softened_to_a_lower_error(monkeypatch):
     def apply_jump(X):
         return X + np.sign(X.sum(1, keepdims=True))
 
-    X, other, new = draw_normal(3, 2000, 2, seed=0)
-    softened = fit_transport(X, apply_jump(other)).transform(new)
+    def compute_error(seed):
+        X, other, new = draw_normal(3, 2000, 2, seed=seed)
+        return compute_l2_uvp(fit_transport(X, apply_jump(other)).transform(new), apply_jump(new))
+
+    softened = compute_error(0) + compute_error(1)
     monkeypatch.setattr("skot.transport.brenier.training.soften_jumps", lambda g, problem: g)
-    sharp = fit_transport(X, apply_jump(other)).transform(new)
-    assert compute_l2_uvp(softened, apply_jump(new)) < 0.95 * compute_l2_uvp(sharp, apply_jump(new))
+    assert softened < 0.95 * (compute_error(0) + compute_error(1))

@@ -88,7 +88,9 @@ def test_round_trip_and_jacobian_between_point_masses(metric):
 
 def test_without_matching_the_map_is_the_gradient():
     source, target = draw_normal(300, 2), make_mixed_type_data(300, 0, 1)[:, :2]
-    transport = fit_transport(source, target, metric="euclidean", match_marginals=False)
+    transport = fit_transport(
+        source, target, metric="euclidean", match_marginals=False, max_iter=60
+    )
     slopes = [
         transport.potential(source + h) - transport.potential(source - h) for h in 1e-6 * np.eye(2)
     ]

@@ -44,10 +44,17 @@ class Subspace(NamedTuple):
 
 
 def fit_subspace(
-    residuals: list[Array], weights: list[Array], row_count: float, previous: Subspace | None
+    residuals: list[Array],
+    weights: list[Array],
+    noise_stds: list[Array],
+    row_count: float,
+    previous: Subspace | None,
 ) -> Subspace | None:
-    """Return the leading axes of two centered samples, or those of `previous`; None for all."""
-    source, target = (np.sqrt(weight @ rows**2) for rows, weight in zip(residuals, weights))
+    """Return the leading axes of two centered samples, or those of `previous`; None for all.
+
+    `noise_stds` leave out each sample's factors, whose variance the map on the subspace changes.
+    """
+    source, target = (std * rows.any(0) for std, rows in zip(noise_stds, residuals))
     varies = (source > 1e-12 * target) & (target > 0)
     log_ratio = np.log(np.where(varies, target, 1) / np.where(varies, source, 1))
     # Sampling noise adds about 1/rows to the ratios' variance.

@@ -22,7 +22,11 @@ class Equality(NamedTuple):
 
 def find_equalities(sample: Sample) -> list[Equality]:
     """Return a basis in which each equality has a column that no other one has."""
-    sample = sample.take(~np.isnan(sample.values).any(1)) if has_nan(sample.values) else sample
+    sample = (
+        sample.take(np.flatnonzero(~np.isnan(sample.values).any(1)))
+        if has_nan(sample.values)
+        else sample
+    )
     if len(sample.weight) <= 2 * sample.values.shape[1]:  # few rows always span a subspace
         return []
     values = sample.subsample_rows(_MAX_ROW_COUNT).values

@@ -114,7 +114,7 @@ def draw_imputations(
         FACTOR_SWEEP_COUNT if has_factors else np.clip(_MAX_SWEEP_FLOPS // sweep_cost, 3, _BURN_IN)
     )
 
-    scores, draws = np.clip(0, lower, upper), []
+    scores, draws = np.clip(0, lower, upper), list[Array]()
     identity = [
         np.zeros((column_count, 1)),
         np.zeros((1, column_count)),

@@ -94,7 +94,8 @@ def integrate_cells(
             score = torch.special.ndtri(position)[:, None] * is_open
             step = torch.linalg.solve_triangular(root[points].mT, score.T[..., None], upper=True)
             drawn = center[:, points] + step[..., 0].T
-            part = Cells(*(torch.where(is_open, drawn, item) for item in part[:3]), part.position)
+            point, lower, upper = (torch.where(is_open, drawn, item) for item in part[:3])
+            part = Cells(point, lower, upper, part.position)
             log_scale = root[points].diagonal(dim1=1, dim2=2).T.log()
             log_proposal += (log_scale - (score**2 + math.log(2 * math.pi)) * is_open / 2).sum(0)
         drawn, log_tied = sweep_cells(part, Gaussian(mean[:, points], precision), columns)
@@ -134,7 +135,7 @@ def _open_cells(cells: Cells, is_unknown: Tensor, gaussian: AnyGaussian) -> Cell
 
 
 def _settle_cells(cells: Cells, gaussian: AnyGaussian, columns: list[int]) -> Cells:
-    """Move the cells towards their medians given each other, or to their positions given factors."""
+    """Move the cells to their medians given each other, or to their positions given factors."""
     has_factors = isinstance(gaussian, FactorGaussian)
     position = cells.position if has_factors else torch.full_like(cells.point, 0.5)
     for _ in range(FACTOR_SWEEP_COUNT if has_factors else _MEDIAN_SWEEPS):

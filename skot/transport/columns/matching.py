@@ -262,7 +262,7 @@ def make_tie_splitting_maps(
     sample: Sample, supports: list[Support], metric: MetricSpaceSample
 ) -> ColumnMaps:
     """Return the metric's lines with a narrow flat piece at each atom, and knots for the hash."""
-    sample, knots = sample.subsample_rows(MARGINAL_ROWS), {}
+    sample, knots = sample.subsample_rows(MARGINAL_ROWS), dict[int, list[Knots]]()
     for j, support in enumerate(supports):
         unit, own = float(metric.unit[j]), metric.knots.get(j, [])
         if support.is_constant or (own and len(own[0].x) > 1):  # or its tails are compressed

@@ -1,6 +1,6 @@
 """Fit the latent transform to two samples' means and covariances."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import polar
@@ -149,7 +149,7 @@ def fit_latent_transform(
     """Fit the latent transform. Its axes are aligned with those of `previous`, if any."""
     x, y = _Moments(source, encoder), _Moments(target, encoder)
     subspace = _fit_subspace(x, y, previous)
-    projections = [None, None]
+    projections: list[Any] = [None, None]
     if subspace is not None:
         projections = [(scale * subspace.axes).numpy() for scale in subspace[1:]]
     for moments, projection in zip((x, y), projections):
@@ -207,10 +207,13 @@ def _fit_subspace(x: _Moments, y: _Moments, previous: LatentTransform | None) ->
     residuals = [item.compute_residuals(part) for item, part in zip((x, y), rows)]
     weights = [item.sample.weight[part] for item, part in zip((x, y), rows)]
     weights = [weight / weight.sum() for weight in weights]
-    subspace = fit_subspace(residuals, weights, row_count, previous and previous.subspace)
-    for item, *arguments in zip((x, y), residuals, weights) if subspace is not None else ():
-        size = min(item.sample.size, _MAX_SUBSPACE_ROWS)
-        item.factors = list(map(as_tensor, compute_factor_parameters(*arguments, size)))
+    sizes = [min(item.sample.size, _MAX_SUBSPACE_ROWS) for item in (x, y)]
+    models = list(map(compute_factor_parameters, residuals, weights, sizes))
+    noise_stds = [model[-1][:, 0] for model in models]
+    earlier = None if previous is None else previous.subspace
+    subspace = fit_subspace(residuals, weights, noise_stds, row_count, earlier)
+    if subspace is not None:
+        x.factors, y.factors = (list(map(as_tensor, model)) for model in models)
     return subspace
 
 

@@ -140,7 +140,8 @@ def match_source_marginals(
 def match_density_marginals(result: MapTrainingResult, model: TransportMap) -> TransportMap:
     """Make the draws keep the source's values, with the source's frequency of each tie."""
     working, maps = result.source.working, model.source
-    if maps.tied_columns and result.trained.networks is not None:
+    is_gaussian = result.trained.networks is None and model.gradient.coordinates.subspace is None
+    if maps.tied_columns and not is_gaussian:
         back = _invert_target_rows(result, model)
         knots = dict(working.knots)
         for j in maps.tied_columns:

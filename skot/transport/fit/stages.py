@@ -98,9 +98,10 @@ def hold_out_rows(
         fraction = resolve_auto(fraction, 0.0)
     marked = []
     for sample, never in zip(samples, is_far):
-        values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
-        group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
-        sample = sample if group is None else sample._replace(group=group)
+        if not sample.has_groups:
+            values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
+            group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
+            sample = sample if group is None else sample._replace(group=group)
         marked.append(mark_validation_rows(sample, fraction, never))
     return marked
 
