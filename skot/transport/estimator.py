@@ -127,7 +127,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         The indices, in X, of the columns that were matched to the target's.
     target_shares_ : ndarray of shape (n_groups,) or (n_categories, n_groups)
         With `target_groups` or `n_clusters`: the source's estimated fraction of each group, by
-        sorted label. Categorical conditions give a row each, in the order of their names.
+        sorted label. Categorical conditions give a row each, in sorted order.
     cost_ : float
         The mean of ‖T(x) − x‖² over the source: an estimate of W₂², with no factor ½.
     dual_cost_ : float
