@@ -1,4 +1,4 @@
-"""What every skot estimator shares: an all-or-nothing fit, and a lasting pickle."""
+"""The base of all estimators: an atomic fit, and a versioned pickle."""
 
 import copy
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ class Scorer(BaseEstimator):
         return self.score(estimator, X, y, sample_weight)
 
     def _accept_sample_weight(self) -> bool:
-        """scikit-learn asks this of each scorer among several."""
+        """Multi-metric scoring in scikit-learn calls this on each scorer."""
         return True
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -153,7 +153,7 @@ def _encode_for_distances(samples: list[Sample], layout: Layout) -> list[Sample]
 
 
 def _subsample_by_priority(sample: Sample, row_count: int, rng: np.random.Generator) -> Sample:
-    """Keep each row with a chance in proportion to its weight, and the heavy ones for sure."""
+    """Keep each row with a chance in proportion to its weight, and always keep the heavy ones."""
     if len(sample.weight) > row_count:
         priority = sample.weight / rng.uniform(1e-12, 1, len(sample.weight))
         order = np.argpartition(-priority, row_count)

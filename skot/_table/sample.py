@@ -71,7 +71,7 @@ class Sample(NamedTuple):
 
 
 def select_row_subset(row_count: int, max_count: int) -> Array | slice:
-    """Always the same ones, in their order."""
+    """Return a fixed, sorted subset of the row indices."""
     if row_count <= max_count:
         return slice(None)
     return np.sort(np.random.default_rng(0).choice(row_count, max_count, replace=False))

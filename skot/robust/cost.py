@@ -174,7 +174,7 @@ class Cost:
 
 
 def _read_matrix(cost_matrix: UserData, n_features: int, names: list[Hashable] | None) -> Array:
-    """In the order of X's columns, if both have labels."""
+    """Return the matrix in the order of X's columns, if both have labels."""
     check_unmasked(cost_matrix, "cost_matrix")
     M = check_array(
         cost_matrix,

@@ -13,7 +13,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def resolve_epsilon(cls, rho: float, epsilon: float | Literal["auto"]) -> "Limits":
-        """By default mean moves may take a quarter of the budget."""
+        """The default epsilon lets mean moves use a quarter of rho."""
         return cls(float(rho), float(resolve_auto(epsilon, rho**0.5 / 2)))
 
 

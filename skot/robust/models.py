@@ -1,4 +1,4 @@
-"""What a solver hands back: a model, and a report on how it was found."""
+"""A solver's result: the model, and a convergence report."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol

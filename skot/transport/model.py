@@ -17,7 +17,7 @@ from skot._training import as_tensor, map_tensors
 from skot.transport.brenier.gradient_map import ConjugateResult, GradientMap
 from skot.transport.brenier.latent_transform import AffineTransform
 from skot.transport.columns.column_maps import ColumnMaps
-from skot.transport.columns.imputation import AnyGaussian, FactorGaussian, Gaussian
+from skot.transport.columns.imputation import MIN_CHUNK_ROWS, AnyGaussian, FactorGaussian, Gaussian
 from skot.transport.columns.inference import integrate_cells, resolve_cells
 from skot.transport.columns.nominal import NominalModel
 from skot.transport.conditions.encoder import Encoder
@@ -93,11 +93,12 @@ class TransportMap:
         row_count, size = values.shape[0], 2 * feature_count
         with torch.inference_mode():
             if is_sparse:
-                chunks = map(apply_to_chunk, iter_row_slices(row_count, size))
+                slices = iter_row_slices(row_count, size, min_size=MIN_CHUNK_ROWS)
+                chunks = map(apply_to_chunk, slices)
                 return sparse.vstack([sparse.csr_array(chunk) for chunk in chunks], format="csr")
             if matrices:
                 return map_rows(apply_to_chunk, row_count, feature_count * len(like) // 2, 1)
-            return map_rows(apply_to_chunk, row_count, size)
+            return map_rows(apply_to_chunk, row_count, size, MIN_CHUNK_ROWS)
 
     def apply_solver_to_rows(
         self,

@@ -99,7 +99,7 @@ class RobustEstimator(Estimator):
         return Z if where is None else Z[:, list(where.values())]
 
     def _apply_weights(self, problem: RobustProblem) -> RobustProblem:
-        """The rows that count, with the weights that they count by."""
+        """Drop the rows of weight zero, and normalize the weights."""
         return problem.drop_zero_weights()
 
     def _solve_problem(

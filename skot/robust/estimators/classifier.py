@@ -30,7 +30,7 @@ class RobustClassifier(ClassifierMixin, RobustEstimator):
     def _validate_target(self, X: UserData, y: UserData) -> tuple[Matrix, Target]:
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
         classes = np.unique(y) if y.dtype.kind in "biu" else None
-        if classes is None or len(classes) > 2:  # two integers are labels for sure
+        if classes is None or len(classes) > 2:  # two distinct integers are always labels
             check_classification_targets(y)
         self.classes_ = np.unique(y) if classes is None else classes
         return X, Target(

@@ -108,7 +108,7 @@ class LimitSearch(RobustEstimator):
                 stopping._replace(certify=False),
                 self.n_jobs,
             )
-            # Held-out rows come from X, and so would always ask for less of a learned cost.
+            # Held-out rows come from X, so they always favor a smaller rho under a learned cost.
             extends = isinstance(self.rhos, str) and X_target is None
             scores = (search.run_extending if extends else search.run)(rhos, epsilons)
 
@@ -187,7 +187,7 @@ class LimitSearch(RobustEstimator):
         """The estimator that ``GridSearchCV`` would hand to a scorer, from a fit on the path."""
         candidate = self._candidate_type(*fit.report.limits)
         shared = candidate.get_params().keys() & self.get_params(deep=False).keys()
-        # It has read the same kind of data as this one: its columns, classes and cost.
+        # The candidate shares this estimator's columns, classes and cost.
         for name, value in vars(self).items():
             if name in shared or name.endswith("_"):
                 setattr(candidate, name, value)

@@ -31,10 +31,10 @@ class AttackObjective(Protocol):
         """Return a unit direction for each row, with a high loss at `radius` times `unit`."""
 
     def compute_losses_along(self, rows: slice, directions: Array, distances: Array) -> Array:
-        """A column for each distance."""
+        """Return the losses, with a column for each distance."""
 
     def compute_displacements(self, moves: Array) -> Array:
-        """As changes of the features."""
+        """Return the moves as changes of the features."""
 
 
 class AttackResult(NamedTuple):

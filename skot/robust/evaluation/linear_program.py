@@ -1,6 +1,6 @@
 """The linear program over a table of losses: each row's best distribution, within both limits.
 
-At a Lagrange multiplier λ on the budget the rows part ways. Each takes the point where loss − λ·t²
+At a Lagrange multiplier λ on the budget the rows decouple. Each takes the point where loss − λ·t²
 is largest if that lies within epsilon, and else the highest chord over the point at epsilon. The
 budget used falls as λ rises, and the optimum mixes the two best responses between which it crosses
 rho.

@@ -65,7 +65,7 @@ def has_exact_worst_case(model: Model, problem: RobustProblem) -> TypeGuard[Line
 
 
 def _make_objectives(model: Model, problem: RobustProblem) -> list[AttackObjective]:
-    """One for each output of a regression, since each has its own adversary."""
+    """Return an objective for each output of a regression, which has its own adversary."""
     if isinstance(model, LinearModel):
         head = SoftmaxHead(len(model.coef), problem.loss)
         return [

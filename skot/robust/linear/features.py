@@ -94,7 +94,7 @@ class Features:
 
     @cached_property
     def variances(self) -> Array:
-        """Of the movable features that vary."""
+        """The nonzero variances of the movable features."""
         mean, square = (moment[: self.movable_count] for moment in self.moments)
         variance = square - mean**2
         return variance[variance > 1e-13 * square]

@@ -67,7 +67,7 @@ class MatrixFreeDesign(Design):
     def make_weighted_preconditioner(
         self, curvature: Array, shrinkage: float
     ) -> Callable[[Array], Array]:
-        """The same, where each row has its own curvature."""
+        """Return a diagonal preconditioner, given each row's own curvature."""
         k, weight = self.movable_count, self.weight * curvature
         free_inverse = compute_scaled_pseudo_inverse(compute_gram(self.free, weight))
         cross = to_dense(self.Z.T @ (self.free * weight[:, None]))[:k]

@@ -65,7 +65,7 @@ class LinearSolver:
         return self._design
 
     @cached_property
-    def operator(self) -> MatrixFreeDesign:
+    def matrix_free_design(self) -> MatrixFreeDesign:
         return MatrixFreeDesign(self.features)
 
     @cached_property
@@ -88,12 +88,12 @@ class LinearSolver:
             return self._solve_classification(limits, stopping, start)
         solver: GramSolver | MatrixFreeSolver | QuantileSolver
         if isinstance(loss := self.problem.loss, PinballLoss):
-            design = self.get_design(limits.rho) if self.has_gram else self.operator
+            design = self.get_design(limits.rho) if self.has_gram else self.matrix_free_design
             solver = QuantileSolver(design, stopping, loss)
         elif self.has_gram:
             solver = GramSolver(self.get_design(limits.rho), stopping)
         else:
-            solver = MatrixFreeSolver(self.operator, stopping)
+            solver = MatrixFreeSolver(self.matrix_free_design, stopping)
         solutions = []
         for k, (y, offset) in enumerate(self.targets):
             coef = None
@@ -113,8 +113,8 @@ class LinearSolver:
             rows = [features.from_user(*pair, 0.0) for pair in zip(start.coef, start.intercept)]
             guess = Solution(np.array(rows), np.nan, np.nan, multiplier or np.nan)
 
-        columns = self.get_design(limits.rho) if self.has_gram else self.operator
-        result = self._logistic.solve(columns, limits, stopping, guess)
+        design = self.get_design(limits.rho) if self.has_gram else self.matrix_free_design
+        result = self._logistic.solve(design, limits, stopping, guess)
         coef, intercept = map(np.array, zip(*(features.to_user(row, 0.0) for row in result.coef)))
         return RobustFitResult(LinearModel(coef, intercept), _average_reports([result], limits))
 

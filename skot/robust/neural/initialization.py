@@ -150,7 +150,7 @@ def _initialize_linear_module(
         slopes = start.coef.T * scaling.scale[:, None]
         bias = (start.compute_outputs(scaling.center) - scaling.level) * problem.fit_intercept
     if start is not None and problem.loss.is_quadratic:
-        # In units of the start's risk, the optimum is a short way off.
+        # Scale the steps by the initial risk, since the optimum is near the start.
         residual = problem.y - scaling.level - inputs @ slopes - bias
         s = np.linalg.norm(problem.cost.scale_gradient(start.coef), axis=1)
         error = np.sqrt(problem.weight @ residual**2) + np.sqrt(rho) * s

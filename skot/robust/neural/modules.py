@@ -65,7 +65,7 @@ class NetworkModel:
 
 
 class MLP(nn.Module):
-    """Affine layers with ELU between: the spread follows curvature, and ReLU shows none."""
+    """Affine layers with ELU between: noise acts through curvature, which ReLU lacks."""
 
     def __init__(self, layers: list[DenseLayer]) -> None:
         super().__init__()

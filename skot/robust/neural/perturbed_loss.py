@@ -27,7 +27,7 @@ class PerturbedLoss:
     inputs: Tensor
     target: Tensor  # class indices, or a column for each output
     input_jacobian: Tensor  # the input's change for a unit move: a matrix, or the diagonal of one
-    outputs: slice  # of a regression, whose adversaries are at work
+    outputs: slice  # of a regression, whose adversaries are evaluated
 
     @classmethod
     def from_arrays(

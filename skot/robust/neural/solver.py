@@ -160,7 +160,7 @@ def _run_adversarial_training(
     has_budget = training.transport_penalty is None and limits.rho > 0
 
     def compute_adversarial_loss(batch: PerturbedLoss, weight: Tensor, noise: Tensor) -> Tensor:
-        """Summed over the batch's outputs."""
+        """Return the adversarial loss, summed over the batch's outputs."""
         attack = Perturbation.from_shifts(like.new_zeros(batch.shape))
         penalty_term = like.new_zeros(())
         with attack_mode(model):

@@ -69,7 +69,7 @@ class Search:
     problem: RobustProblem
     folds: list[Fold]
     scorer: FoldScorer
-    prepare: Callable[[RobustProblem], RobustProblem]  # weighs a fold's training rows
+    prepare: Callable[[RobustProblem], RobustProblem]  # weights a fold's training rows
     stopping: SolverOptions
     n_jobs: int | None
 

@@ -83,7 +83,7 @@ def iter_stratified_rows(
 def _partition_into_cells(
     points: LatentSample, rows: Tensor, cell_count: int, rng: np.random.Generator
 ) -> Tensor:
-    """Halve each cell across its leading direction, again and again. Returns a row a cell."""
+    """Bisect each cell recursively across its leading direction. Returns one row per cell."""
     conditions = points.features
     if (n_features := conditions.shape[1]) > _CONDITION_FEATURES:
         projection = rng.normal(0, _CONDITION_FEATURES**-0.5, (n_features, _CONDITION_FEATURES))
@@ -112,8 +112,8 @@ def _compute_noise_root(points: LatentSample, std: Tensor, noise_std_ratio: floa
     """R such that R·noise is the added noise, plus what the points lack of the latent transform's
     variance.
 
-    The latent transform shrinks a covariance from few rows, and thickens a flat source. On the
-    bare points the network would undo both, and extrapolate wildly on any new row that lay in a
+    The latent transform shrinks a small sample's covariance, and inflates a flat source's. On the
+    bare points the network would undo both, and extrapolate badly on any new row that lay in a
     thin direction.
     """
     latent, *_, weight = points.select_moment_rows()

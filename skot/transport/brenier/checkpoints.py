@@ -46,9 +46,9 @@ class ValidationEvaluator:
     """Measures the semi-dual on the held-out points."""
 
     def __init__(
-        self, source: LatentSample, target: LatentSample, scales: PotentialParametrization
+        self, source: LatentSample, target: LatentSample, parametrization: PotentialParametrization
     ) -> None:
-        self.source, self.target, self.scales = source, target, scales
+        self.source, self.target, self.parametrization = source, target, parametrization
         self.weights = SemiDualTerms(
             *(side.weight / side.weight.sum() for side in (source, target))
         )
@@ -58,11 +58,11 @@ class ValidationEvaluator:
     def evaluate_checkpoint(
         self, networks: list[ICNNParameters] | None, n_steps: int
     ) -> Checkpoint:
-        coordinate_scale = self.scales.coordinate_scale
+        coordinate_scale = self.parametrization.coordinate_scale
         if networks is None:
             G = Potential.make_identity(len(coordinate_scale), coordinate_scale)
         else:
-            G = self.scales.make_potential(networks[0])
+            G = self.parametrization.make_potential(networks[0])
 
         def compute_direct_terms(rows: slice) -> Array:
             conditioned, u = (
@@ -124,7 +124,7 @@ class EarlyStopping:
 
     @property
     def overfits(self) -> bool:
-        """While the rate is high its noise can hide progress, so wait for a loss that rises."""
+        """Return whether the loss is rising. At a high learning rate a plateau may be noise."""
         if self.no_improvement_count < _N_ITER_NO_CHANGE:
             return False
         *recent, latest = self.losses[-_N_ITER_NO_CHANGE:]
@@ -142,7 +142,7 @@ class EarlyStopping:
         return self.affine if is_chance else chosen
 
     def _compute_standard_error(self, first: Checkpoint, second: Checkpoint) -> float:
-        """Of the difference between two losses, which are measured on the same points."""
+        """Return the standard error of the difference of two losses on the same points."""
         variance = 0.0
         for weight, own, other in zip(self.weights, first.terms, second.terms):
             difference = own - other

@@ -30,7 +30,7 @@ class Iterate(NamedTuple):
 
 
 class ConjugateSolverOptions(NamedTuple):
-    """How hard to try. A point's error is the mean square of its residual, over `scale`."""
+    """Tolerance and limits. A point's error is the mean square of its residual, over `scale`."""
 
     tolerance: float
     descent_count: int

@@ -1,6 +1,6 @@
 """The configuration of a training run, with the defaults that follow from the size of the data.
 
-More rows earn more steps, larger batches, wider layers and less regularisation.
+More rows give more steps, larger batches, wider layers and less regularisation.
 """
 
 import math

@@ -29,7 +29,7 @@ def soften_jumps(parameters: ICNNParameters, problem: LatentProblem) -> ICNNPara
     weight = as_tensor(source.weight / source.weight.sum(), points)
     is_sharp = None
     for _ in range(_ITERATION_COUNT):
-        G = problem.scales.make_potential(parameters).apply_conditions(conditions)
+        G = problem.parametrization.make_potential(parameters).apply_conditions(conditions)
         by_layer = G.compute_softmax_weights(points)
         by_row = torch.cat([_compute_impurity(item) for item in by_layer])
         overall = torch.cat([_compute_impurity(item @ weight) for item in by_layer])

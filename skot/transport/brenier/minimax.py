@@ -20,7 +20,7 @@ from skot.transport.brenier.defaults import TrainingConfig
 from skot.transport.brenier.parameters import ICNNParameters, PotentialParametrization
 from skot.transport.brenier.potential import Potential
 
-_PROJECT_FROM = 0.8  # of the steps, which leaves time to make up for the projection
+_PROJECT_FROM = 0.8  # of the steps, which leaves steps to recover from the projection
 _GAP_OPTIONS = conjugate.ConjugateSolverOptions(tolerance=1e-4, descent_count=200)
 
 
@@ -28,17 +28,17 @@ class Minimax:
     def __init__(
         self,
         networks: list[ICNNParameters],
-        scales: PotentialParametrization,
+        parametrization: PotentialParametrization,
         config: TrainingConfig,
         decay_fraction: Tensor,
     ) -> None:
-        (self.g, self.f), self.scales, self.config = networks, scales, config
+        (self.g, self.f), self.parametrization, self.config = networks, parametrization, config
         self.optimizers = [config.make_optimizer(network, decay_fraction) for network in networks]
 
     def step(self, sources: Iterator[Batch], targets: Iterator[Batch], progress: float) -> Tensor:
         g_optimizer, f_optimizer = self.optimizers
         with torch.no_grad():
-            f = self.scales.make_potential(self.f)
+            f = self.parametrization.make_potential(self.f)
         for _ in range(self.config.n_inner):
             step_optimizer(g_optimizer, self.compute_g_loss(f, next(sources)))
             if progress > _PROJECT_FROM:
@@ -51,7 +51,11 @@ class Minimax:
     def compute_g_loss(self, f: Potential, source: Batch) -> Tensor:
         """J's part in g, and the penalty on g's negative weights."""
         _, u, conditions, weight = source
-        moved = self.scales.make_potential(self.g).apply_conditions(conditions).compute_gradient(u)
+        moved = (
+            self.parametrization.make_potential(self.g)
+            .apply_conditions(conditions)
+            .compute_gradient(u)
+        )
         terms = f.apply_conditions(conditions).compute_value(moved) - (u * moved).sum(0)
         penalty = sum(weights.clamp(max=0).square().sum() for weights in self.g.positive)
         return terms @ weight + self.config.convexity_penalty * penalty
@@ -60,13 +64,13 @@ class Minimax:
         """−J, which estimates the semi-dual."""
         with torch.no_grad():
             moved = (
-                self.scales.make_potential(self.g)
+                self.parametrization.make_potential(self.g)
                 .apply_conditions(source.conditions)
                 .compute_gradient(source.latent)
             )
         conditions = torch.cat([source.conditions, target.conditions], 1)
         f, points = (
-            self.scales.make_potential(self.f).apply_conditions(conditions),
+            self.parametrization.make_potential(self.f).apply_conditions(conditions),
             torch.cat([moved, target.latent], 1),
         )
         values = (

@@ -93,7 +93,7 @@ class ICNNParameters:
                 between=log_between.exp() if shape.raw else log_between,
                 log_sharpness=make_zeros(width, 1),
             )
-            # A unit starts as a softplus, and uses its other arguments only if the data ask.
+            # A unit starts as a softplus, and its other arguments start inactive.
             layer.linear[width:], layer.quadratic[width:] = 0, 0
             layers.append(layer)
         conditioning = None
@@ -166,7 +166,7 @@ class ICNNParameters:
 
 
 class PotentialParametrization:
-    """Turns parameters into their potential, for one latent transform's latent coordinates.
+    """Turns parameters into their potential, in the coordinates of one latent transform.
 
     A coordinate's scale is 1 if the data vary much along it, and near 0 if they barely do.
     The loss hardly sees those, so their weights shrink, or noise would swamp them.

@@ -1,4 +1,4 @@
-"""What the coordinates hand to a solver."""
+"""The input of a solver: two samples in latent coordinates."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +39,6 @@ class LatentProblem:
     source: Split[LatentSample]
     target: Split[LatentSample]
     std: Tensor  # of each coordinate, in both samples
-    scales: PotentialParametrization
+    parametrization: PotentialParametrization
     size: float  # the effective number of rows in the smaller sample
     imputation_gain: float = 1.0  # imputations of tied cells regularise as noise would

@@ -30,12 +30,16 @@ class SemiDual:
     def __init__(
         self,
         networks: list[ICNNParameters],
-        scales: PotentialParametrization,
+        parametrization: PotentialParametrization,
         config: TrainingConfig,
         decay_fraction: Tensor,
         target: LatentSample,
     ):
-        (self.g,), self.scales, self.tolerance = networks, scales, config.tolerance
+        (self.g,), self.parametrization, self.tolerance = (
+            networks,
+            parametrization,
+            config.tolerance,
+        )
         self.optimizers = [config.make_optimizer(self.g, decay_fraction)]
         # Each target point's last maximiser, and then its step length.
         self.memory = torch.nn.functional.pad(target.latent, (0, 1), value=1.0)
@@ -65,12 +69,16 @@ class SemiDual:
     def compute_loss(self, source: Batch, target: Batch, descent_count: int) -> Tensor:
         u, v = source.latent, target.latent
         conditions = torch.cat([source.conditions, target.conditions], 1)
-        G = self.scales.make_potential(self.g).apply_conditions(conditions)
+        G = self.parametrization.make_potential(self.g).apply_conditions(conditions)
         with torch.inference_mode():
             remembered = self.memory.index_select(0, target.rows).T.contiguous()
             on_target = G.select_points(slice(u.shape[1], None))
             iterates = conjugate.iter_descents(
-                on_target, v, self.scales.coordinate_scale, remembered[:-1], remembered[-1:]
+                on_target,
+                v,
+                self.parametrization.coordinate_scale,
+                remembered[:-1],
+                remembered[-1:],
             )
             fewer_count = max(count for count in (0, *_DESCENT_COUNTS) if count < descent_count)
             fewer, *_, result = islice(iterates, fewer_count, descent_count + 1)

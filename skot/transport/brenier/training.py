@@ -63,7 +63,7 @@ def train_potential(
     """Learn G, from the networks of an earlier fit if there are any."""
     trainer = _Trainer(problem, config, start, rng)
     validation = ValidationEvaluator(
-        problem.source.validation, problem.target.validation, problem.scales
+        problem.source.validation, problem.target.validation, problem.parametrization
     )
     early_stopping = EarlyStopping(validation.evaluate_checkpoint(None, 0), validation.weights)
     if start is not None:
@@ -140,7 +140,7 @@ class _Trainer:
         rng: np.random.Generator,
     ) -> None:
         self.problem, self.config, self.rng, self.n_steps = problem, config, rng, 0
-        like = problem.scales.coordinate_scale
+        like = problem.parametrization.coordinate_scale
         if start is None:
             start = [
                 ICNNParameters.initialize(config.architecture, like, rng)
@@ -166,13 +166,13 @@ class _Trainer:
         rate: float,
         should_stop: Callable[[int], bool] = lambda step_count: False,
     ) -> Progress:
-        config, scales = self.config, self.problem.scales
-        decay_fraction = scales.coordinate_scale.new_zeros(())
+        config, parametrization = self.config, self.problem.parametrization
+        decay_fraction = parametrization.coordinate_scale.new_zeros(())
         solver: SemiDual | Minimax
         if config.solver == "minimax":
-            solver = Minimax(self.networks, scales, config, decay_fraction)
+            solver = Minimax(self.networks, parametrization, config, decay_fraction)
         else:
-            solver = SemiDual(self.networks, scales, config, decay_fraction, target)
+            solver = SemiDual(self.networks, parametrization, config, decay_fraction, target)
         sources, targets = (
             iter_noisy_batches(
                 side, config.batch_size, self.problem.std, config.noise_std_ratio, self.rng
@@ -203,10 +203,12 @@ def _compute_mean_gap(checkpoint: Checkpoint, problem: LatentProblem) -> float:
     u, *_, weight = problem.source.validation
     conditions = problem.source.validation.get_conditions(slice(None))
     g, f = (
-        problem.scales.make_potential(item).apply_conditions(conditions)
+        problem.parametrization.make_potential(item).apply_conditions(conditions)
         for item in checkpoint.networks
     )
-    gaps = compute_minimization_gaps(f, g, u.T.contiguous(), problem.scales.coordinate_scale)
+    gaps = compute_minimization_gaps(
+        f, g, u.T.contiguous(), problem.parametrization.coordinate_scale
+    )
     return float(np.average(gaps.cpu().numpy(), weights=weight))
 
 
@@ -222,7 +224,7 @@ def _make_cpu_result(
 ) -> PotentialTrainingResult:
     if checkpoint.networks is None:
         return replace(make_affine_result(len(problem.std)), report=report)
-    potential = problem.scales.make_potential(checkpoint.networks[0])
+    potential = problem.parametrization.make_potential(checkpoint.networks[0])
     return PotentialTrainingResult(
         map_tensors(lambda tensor: tensor.cpu().double(), potential),
         map_tensors(lambda tensor: tensor.cpu(), checkpoint.networks),

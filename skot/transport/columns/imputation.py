@@ -22,6 +22,7 @@ from skot.transport.columns.column_maps import Cells
 # so exports to ONNX (Page, Applied Statistics, 1977).
 _LINEAR, _CUBIC, _MAX_SCORE = 1.5976, 0.070566, 12.0
 _BURN_IN, _THINNING, FACTOR_SWEEP_COUNT = 10, 3, 5  # sweeps; the last is part of the saved format
+MIN_CHUNK_ROWS = 12  # so that a sweep over thousands of columns stays in the cache
 _MIN_SHRINKAGE = 0.01  # of the correlations, which keeps the chain mixing
 _MAX_SWEEP_FLOPS = 2e9  # in the whole burn-in
 
@@ -90,7 +91,7 @@ def draw_truncated_normal(lower: Tensor, upper: Tensor, position: Tensor) -> tup
     # Cardano's formula, in its hyperbolic form.
     unit = (_LINEAR / (3 * _CUBIC)) ** 0.5
     argument = odds.log() * (1.5 / (_LINEAR * unit))
-    root = (argument.abs() + (argument * argument + 1).sqrt()) ** (1 / 3)
+    root = ((argument.abs() + (argument * argument + 1).sqrt()).log() / 3).exp()
     score = unit * (root - 1 / root) * argument.sign()
     mass = (high - low + 1e-12 * high) / ((1 + low) * (1 + high))
     return score, ((_LINEAR + 3 * _CUBIC * score * score) * odds / (1 + odds) ** 2 / mass).log()
@@ -124,7 +125,8 @@ def draw_imputations(
     for sweep in range(int(burn_in) + _THINNING * (count - 1) + 1):
         kind = FactorGaussian if len(parameters) > 1 else Gaussian
         tensors = list(map(as_tensor, parameters))
-        for rows in iter_row_slices(row_count, 4 * column_count if has_factors else 0):
+        width = 4 * column_count if has_factors else 0
+        for rows in iter_row_slices(row_count, width, min_size=MIN_CHUNK_ROWS):
             parts = scores[rows], lower[rows], upper[rows], rng.random(scores[rows].shape)
             cells = Cells(*(as_tensor(part.T) for part in parts))
             gaussian = kind(as_tensor(mean[rows].T), *tensors)

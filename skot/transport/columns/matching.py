@@ -124,7 +124,7 @@ def match_ranks(
     latent: MarginalMatchingProblem, is_missed: Array, metric: MetricSpaceSample, target: Sample
 ) -> Matching:
     """Return the target's own curves, moved from its latent quantiles to those of ∇g's output."""
-    # Each set of curves serves a category that has its own on either side.
+    # A category gets its own set of curves if it has one on either side.
     choices = np.c_[latent.choice, metric.maps.choice.numpy()]
     sets, choice = np.unique(choices, axis=0, return_inverse=True)
     knots = {}

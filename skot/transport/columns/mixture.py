@@ -128,7 +128,7 @@ def _fit_best_mixture(bins: _Bins, row_count: float) -> tuple[_Mixtures, float]:
         weight = mass.sum(2, keepdims=True) + 1e-300
         mean = mass @ bins.mean[:, None] / weight
         squares = (bins.mean - mean) ** 2 + bins.variance
-        # A few rows that happen to be close must not pass for a spike.
+        # Floor the variance, so that a few close rows do not collapse a component.
         floor = np.maximum(1 / np.maximum(weight * row_count, 1) ** 4, 1e-14)
         variance = (mass * squares).sum(2, keepdims=True) / weight + floor
         log_density = np.log(weight / np.sqrt(variance)) - squares / (2 * variance)

@@ -51,7 +51,7 @@ class Encoder:
 
     @classmethod
     def from_sample(cls, sample: Sample, category_count: list[int]) -> Self:
-        """With the fewest knots."""
+        """Return an encoder with the minimum number of knots."""
         columns = [
             count or as_tensor(_choose_knots(column, sample.weight, None))
             for column, count in zip(sample.conditions.T, category_count)

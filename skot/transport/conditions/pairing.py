@@ -10,7 +10,7 @@ from skot._table.layout import Layout, Levels
 from skot._table.sample import Sample, compute_effective_size, find_unique_conditions
 from skot.transport.conditions.overlap import apply_overlap_weights, broadcast_over_conditions
 
-_COPIES_PER_ROW = 8  # this many copies under other conditions teach about as much as a new row
+_COPIES_PER_ROW = 8  # this many copies under other conditions are about as informative as a new row
 
 
 class Pairing(NamedTuple):
@@ -34,7 +34,7 @@ class Pairing(NamedTuple):
         if len(broadcast_conditions) == condition_count:
             return source, target
 
-        # The target's rows in a category that the source lacks have no partner.
+        # The target's rows in a category that the source lacks cannot be paired.
         has_partner = np.ones(len(target.weight), bool)
         for k in np.flatnonzero(layout.categorical):
             has_partner &= np.isin(target.conditions[:, k], source.conditions[:, k])
@@ -111,7 +111,7 @@ def _choose_pairing(source: Sample, target: Sample, missing: list[int], layout: 
         return Pairing(False, list(range(len(layout.positions))))
     if _is_constant(source.conditions) and not missing:
         return Pairing(True, [])
-    # A label such as "reference", which only the target bears, says as little as a lacking column.
+    # A label that only the target has, such as "reference", is treated as a missing column.
     labeled = _find_exclusive_labels(target, source, list(range(len(layout.positions))), layout)
     return Pairing(False, sorted({*missing, *labeled}))
 

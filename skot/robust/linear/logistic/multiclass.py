@@ -180,15 +180,15 @@ def _project_out_free_columns(error: Array, p: Array, free: Array, weight: Array
 
 
 class AugmentedLagrangianSolver:
-    def __init__(self, columns: Design, labels: Array, limits: Limits, start: Array) -> None:
-        self.columns, class_count = columns, len(labels)
+    def __init__(self, design: Design, labels: Array, limits: Limits, start: Array) -> None:
+        self.design, class_count = design, len(labels)
         self.labels, row_count = labels, labels.shape[1]
         label_index = labels.argmax(0) * row_count + np.arange(row_count)
         prox_center = np.zeros((class_count, class_count))
         self.lagrangian = Lagrangian(
-            columns.weight, label_index, limits, columns.movable_count, prox_center, 1.0
+            design.weight, label_index, limits, design.movable_count, prox_center, 1.0
         )
-        slopes = start[:, : columns.movable_count]
+        slopes = start[:, : design.movable_count]
         logits = self._compute_logits(start)
         self._update_penalty_parameter(
             float(np.vdot(slopes, slopes)) / class_count / 4,
@@ -197,7 +197,7 @@ class AugmentedLagrangianSolver:
         self.point = self.lagrangian.evaluate_iterate(start, logits, None, 1e-3)
 
     def _compute_logits(self, coef: Array) -> Array:
-        return np.ascontiguousarray(coef @ self.columns.Z.T)
+        return np.ascontiguousarray(coef @ self.design.Z.T)
 
     def _update_penalty_parameter(self, multiplier: float, risk: float) -> None:
         rho = self.lagrangian.limits.rho
@@ -214,8 +214,8 @@ class AugmentedLagrangianSolver:
 
     def run(self, criterion: StoppingCriterion, certify: bool = True) -> Solution:
         """Without `certify`, stop once the steps are small: enough for a start or a score."""
-        history = LBFGSMemory(self.columns.defaults.lbfgs_memory)
-        k = self.columns.movable_count
+        history = LBFGSMemory(self.design.defaults.lbfgs_memory)
+        k = self.design.movable_count
         gradient, next_refresh, lower = self._compute_gradient(self.point), 0, 0.0
         for n_iter in range(criterion.max_iter):
             if n_iter == next_refresh:
@@ -279,16 +279,16 @@ class AugmentedLagrangianSolver:
         )
 
     def _compute_gradient(self, point: MulticlassIterate) -> Array:
-        k = self.columns.movable_count
-        gradient = np.ascontiguousarray((point.error * self.columns.weight) @ self.columns.Z)
+        k = self.design.movable_count
+        gradient = np.ascontiguousarray((point.error * self.design.weight) @ self.design.Z)
         gradient[:, :k] += self.lagrangian.compute_penalty_gradient(point)
         return gradient
 
     def _take_step(self, step: Array, decrement: float) -> float:
-        start, lagrangian, k = self.point, self.lagrangian, self.columns.movable_count
+        start, lagrangian, k = self.point, self.lagrangian, self.design.movable_count
         change = self._compute_logits(step)
         weighted, accuracy = (
-            change * self.columns.weight,
+            change * self.design.weight,
             _RESPONSE_ACCURACY * abs(decrement) ** 0.5,
         )
 
@@ -304,20 +304,20 @@ class AugmentedLagrangianSolver:
 
     def _make_preconditioner(self) -> Callable[[Array], Array]:
         """Each class's own block of the Hessian. Its steps keep the classes' sum at zero."""
-        columns, point = self.columns, self.point
+        design, point = self.design, self.point
         p = point.error + self.labels
         curvatures = p * (1 - p)
-        curvatures += 0.01 * (curvatures @ columns.weight)[:, None] + 1e-300
-        reach = self.columns.weight * point.reach
+        curvatures += 0.01 * (curvatures @ design.weight)[:, None] + 1e-300
+        reach = self.design.weight * point.reach
         shrinkage = point.error**2 @ reach + point.pairs.sum(0) / 4
         shrinkage += 0.1 * shrinkage.mean()
         # Each active pair's constraint is curved along the difference of its two classes.
-        slopes = point.coef[:, : columns.movable_count]
+        slopes = point.coef[:, : design.movable_count]
         factor = np.sqrt(self.lagrangian.penalty_parameter) / 4
         constraints = (
             factor * (row - slopes[pairs > 0]) for row, pairs in zip(slopes, point.pairs)
         )
-        solve = columns.make_block_preconditioner(curvatures, shrinkage, constraints)
+        solve = design.make_block_preconditioner(curvatures, shrinkage, constraints)
 
         def precondition(gradient: Array) -> Array:
             steps = solve(gradient.reshape(len(p), -1))
@@ -332,8 +332,8 @@ class AugmentedLagrangianSolver:
         budget is spread over all pairs, and charged at twice the present multiplier: the bound
         holds among the models whose multiplier is no higher than that.
         """
-        point, k = self.point, self.columns.movable_count
-        Z, weight, error = self.columns.Z, self.columns.weight, point.error
+        point, k = self.point, self.design.movable_count
+        Z, weight, error = self.design.Z, self.design.weight, point.error
         orthogonal = _project_out_free_columns(
             error, error + self.labels, to_dense(Z[:, k:]), weight
         )
@@ -343,7 +343,7 @@ class AugmentedLagrangianSolver:
         entropy = weight @ entr(np.maximum(p, 0)).sum(0)
 
         moves = orthogonal * (weight * point.reach) @ error.T
-        products = self.columns.discard_rounding((orthogonal * weight) @ Z, 1.0)
+        products = self.design.discard_rounding((orthogonal * weight) @ Z, 1.0)
         linear_coef = products[:, :k] + moves @ point.coef[:, :k]
         class_count, multiplier = len(error), max(point.multiplier, point.min_multiplier, 1e-200)
         values, vectors = np.linalg.eigh(_compute_laplacian(point.pairs))

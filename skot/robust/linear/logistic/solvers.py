@@ -40,23 +40,21 @@ class LogisticSolver:
 
     def solve(
         self,
-        columns: Design,
+        design: Design,
         limits: Limits,
         stopping: SolverOptions,
         start: Solution | None,
     ) -> Solution:
         if start is not None:
-            start = replace(
-                start, coef=np.array([columns.from_features(row) for row in start.coef])
-            )
-        if limits.rho == 0 or columns.movable_count == 0:
+            start = replace(start, coef=np.array([design.from_features(row) for row in start.coef]))
+        if limits.rho == 0 or design.movable_count == 0:
             limits = _NO_LIMITS
         if self.class_count == 2:
-            result = self._solve_binary(columns, limits, stopping, start)
+            result = self._solve_binary(design, limits, stopping, start)
             result = replace(result, coef=result.coef[None])
         else:
-            result = self._solve_multiclass(columns, limits, stopping, start)
-        return replace(result, coef=np.array([columns.to_features(row) for row in result.coef]))
+            result = self._solve_multiclass(design, limits, stopping, start)
+        return replace(result, coef=np.array([design.to_features(row) for row in result.coef]))
 
     @cached_property
     def _sign(self) -> Array:
@@ -80,23 +78,23 @@ class LogisticSolver:
             risk = -fractions @ np.log(fractions) if free_count else math.log(self.class_count)
             return Solution(coef, float(risk), 0.0, 0.0)
 
-        columns, criterion = (
+        design, criterion = (
             GramDesign(features.select_free_columns(), 0.0),
             StoppingCriterion(1e-12, 1e-10, 500),
         )
         if self.class_count == 2:
-            result = fit_unpenalized_logistic(columns, self._sign, coef[0], criterion)
+            result = fit_unpenalized_logistic(design, self._sign, coef[0], criterion)
         else:
             result = multiclass.AugmentedLagrangianSolver(
-                columns, self._labels, _NO_LIMITS, coef
+                design, self._labels, _NO_LIMITS, coef
             ).run(criterion)
         return Solution(np.atleast_2d(result.coef), result.risk, result.gap, 0.0)
 
-    def _expand_null_model(self, columns: Design) -> tuple[Solution, Array]:
-        """In these columns, and with its logits."""
-        k, null = columns.movable_count, self._null
+    def _expand_null_model(self, design: Design) -> tuple[Solution, Array]:
+        """Return the null model in this design's coordinates, with its logits."""
+        k, null = design.movable_count, self._null
         coef = np.hstack([np.zeros((len(null.coef), k)), null.coef])
-        return replace(null, coef=coef), null.coef @ columns.Z[:, k:].T
+        return replace(null, coef=coef), null.coef @ design.Z[:, k:].T
 
     def _make_criterion(
         self, stopping: SolverOptions, limits: Limits, tol: float, max_iter: int
@@ -108,31 +106,31 @@ class LogisticSolver:
 
     def _solve_binary(
         self,
-        columns: Design,
+        design: Design,
         limits: Limits,
         stopping: SolverOptions,
         start: Solution | None,
     ) -> Solution:
-        criterion = self._make_criterion(stopping, limits, columns.defaults.binary_tol, 500)
-        null, logits = self._expand_null_model(columns)
-        null, sign, k = replace(null, coef=null.coef[0]), self._sign, columns.movable_count
+        criterion = self._make_criterion(stopping, limits, design.defaults.binary_tol, 500)
+        null, logits = self._expand_null_model(design)
+        null, sign, k = replace(null, coef=null.coef[0]), self._sign, design.movable_count
         if limits.rho == 0:
             return fit_unpenalized_logistic(
-                columns, sign, null.coef if start is None else start.coef[0], criterion
+                design, sign, null.coef if start is None else start.coef[0], criterion
             )
 
-        adversary = LogisticAdversary(columns.weight, limits)
+        adversary = LogisticAdversary(design.weight, limits)
         if start is not None and compute_norm(start.coef[0, :k]) > 0:
             multiplier = start.multiplier if 0 < start.multiplier < np.inf else None
             descent = ScalarNewtonSolver(
-                columns, sign, adversary, ScalarInitialPoint(start.coef[0], multiplier)
+                design, sign, adversary, ScalarInitialPoint(start.coef[0], multiplier)
             )
             if descent.compute_risk() < null.risk * (1 - _ROUNDING):
                 return descent.run(criterion, stopping.certify)
 
         # The null model is optimal when the adversary's gain outweighs every feature.
-        p, weight = expit(sign * logits[0]), columns.weight
-        negative_gradient = -(weight * sign * p) @ columns.Z
+        p, weight = expit(sign * logits[0]), design.weight
+        negative_gradient = -(weight * sign * p) @ design.Z
         negative_gradient[k:] = 0
         gain, curvature = compute_max_gain(p, weight, limits), float(weight @ (p * (1 - p)))
         if (
@@ -141,15 +139,15 @@ class LogisticSolver:
         ):
             return null
 
-        # Otherwise go along ridge's direction if that descends, and else straight downhill.
-        direction = columns.precondition(
+        # Otherwise follow ridge's direction if it descends, and else the negative gradient.
+        direction = design.precondition(
             negative_gradient, curvature, limits.rho / 4 + gain * curvature
         )
         if negative_gradient @ direction - gain * compute_norm(direction[:k]) < 0.1 * (
             negative_gradient @ direction
         ):
             direction = negative_gradient
-        change, size = columns.Z @ direction, compute_norm(direction[:k])
+        change, size = design.Z @ direction, compute_norm(direction[:k])
         curvature_term = (
             math.sqrt(weight @ (p * (1 - p) * change**2)) + math.sqrt(limits.rho) * size / 2
         ) ** 2
@@ -160,28 +158,28 @@ class LogisticSolver:
         ):
             length /= 4  # rare classes and outliers have more curvature than the initial estimate
         first = ScalarInitialPoint(null.coef + length * direction)
-        return ScalarNewtonSolver(columns, sign, adversary, first).run(criterion, stopping.certify)
+        return ScalarNewtonSolver(design, sign, adversary, first).run(criterion, stopping.certify)
 
     def _solve_multiclass(
         self,
-        columns: Design,
+        design: Design,
         limits: Limits,
         stopping: SolverOptions,
         start: Solution | None,
     ) -> Solution:
-        criterion = self._make_criterion(stopping, limits, columns.defaults.multiclass_tol, 3000)
-        (null, logits), k = self._expand_null_model(columns), columns.movable_count
+        criterion = self._make_criterion(stopping, limits, design.defaults.multiclass_tol, 3000)
+        (null, logits), k = self._expand_null_model(design), design.movable_count
         if start is not None and start.coef[:, :k].any():
             coef = start.coef - start.coef.mean(0)
         else:
             error = softmax(logits, axis=0) - self._labels
-            negative_gradient = -(error * columns.weight) @ columns.Z
+            negative_gradient = -(error * design.weight) @ design.Z
             negative_gradient[:, k:] = 0
-            if _is_null_model_optimal(negative_gradient[:, :k], error, columns.weight, limits):
+            if _is_null_model_optimal(negative_gradient[:, :k], error, design.weight, limits):
                 return null
-            steps = [columns.precondition(row, 1 / 2, limits.rho / 4) for row in negative_gradient]
+            steps = [design.precondition(row, 1 / 2, limits.rho / 4) for row in negative_gradient]
             coef = null.coef + np.array(steps)
-        result = multiclass.AugmentedLagrangianSolver(columns, self._labels, limits, coef).run(
+        result = multiclass.AugmentedLagrangianSolver(design, self._labels, limits, coef).run(
             criterion, stopping.certify
         )
         if result.risk < null.risk:

@@ -13,16 +13,16 @@ _CG_RTOL = 0.1
 
 
 def fit_unpenalized_logistic(
-    columns: Design, sign: Array, coef: Array, criterion: StoppingCriterion
+    design: Design, sign: Array, coef: Array, criterion: StoppingCriterion
 ) -> Solution:
     """Logistic regression with no adversary. The gap is Newton's decrement."""
-    Z, weight, preconditioner = columns.Z, columns.weight, None
+    Z, weight, preconditioner = design.Z, design.weight, None
     z, no_vectors = sign * (Z @ coef), np.zeros((0, len(coef)))
     for n_iter in range(1, criterion.max_iter + 1):
         p, risk = expit(z), float(weight @ softplus(z))
         gradient = (weight * sign * p) @ Z
         hessian = Hessian(p * expit(-z), 0.0, no_vectors, np.zeros((0, 0)))
-        step, preconditioner = columns.solve_newton_system(
+        step, preconditioner = design.solve_newton_system(
             hessian, -gradient, _CG_RTOL, preconditioner
         )
         decrement, change = -float(gradient @ step), sign * (Z @ step)

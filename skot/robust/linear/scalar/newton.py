@@ -43,7 +43,7 @@ class ScalarInitialPoint(NamedTuple):
 class _NewtonStep(NamedTuple):
     coef: Array
     log_beta: float
-    decrement: float  # twice the fall that the quadratic model promises
+    decrement: float  # twice the decrease that the quadratic model predicts
     curvature: Curvature
 
 
@@ -52,18 +52,18 @@ class ScalarNewtonSolver:
 
     def __init__(
         self,
-        columns: Design,
+        design: Design,
         sign: Array | float,
         adversary: ScalarAdversary,
         start: ScalarInitialPoint,
         offset: Array | float = 0.0,
     ) -> None:
-        self.columns, self.sign, self.offset = columns, sign, offset
+        self.design, self.sign, self.offset = design, sign, offset
         self.preconditioner: LinearMap | None = None
         self.damping = _INITIAL_DAMPING
         self.adversary, self.exact = adversary, replace(adversary, smoothing=0.0, prox_center=0.0)
         self.coef, self.budget_tolerance = start.coef, _LOOSEST_BUDGET
-        z, s = offset + sign * (columns.Z @ start.coef), self._compute_coef_norm(start.coef)
+        z, s = offset + sign * (design.Z @ start.coef), self._compute_coef_norm(start.coef)
         beta = (
             start.multiplier / s**2 if start.multiplier else self.exact.estimate_initial_beta(z, s)
         )
@@ -114,10 +114,10 @@ class ScalarNewtonSolver:
 
             self._take_step(step)
             if step.decrement <= bias:
-                # Less smoothing moves the prox center faster, but hides rows from the Hessian.
+                # Less smoothing moves the prox center faster, but leaves fewer rows in the Hessian.
                 smoothing = self.adversary.smoothing
                 cut = _CONTINUATION_CUT if smoothing > 1 else _SMOOTHING_CUT
-                self._update_prox_center(max(cut * smoothing, self.columns.defaults.min_smoothing))
+                self._update_prox_center(max(cut * smoothing, self.design.defaults.min_smoothing))
 
         risk = self.compute_risk()
         lower = max(
@@ -152,7 +152,7 @@ class ScalarNewtonSolver:
         )
 
     def _compute_coef_norm(self, coef: Array) -> float:
-        return max(compute_norm(coef[: self.columns.movable_count]), TINY_NORM)
+        return max(compute_norm(coef[: self.design.movable_count]), TINY_NORM)
 
     def _is_step_small(self, step: _NewtonStep) -> bool:
         return self._compute_coef_norm(step.coef) <= _SMALL_STEP * self.response.s
@@ -193,7 +193,7 @@ class ScalarNewtonSolver:
         ) + 2 * response.beta * response.s * budget_slack, response.s**2 * budget_slack
 
     def _compute_newton_step(self, progress: float) -> _NewtonStep:
-        Z, weight, k = self.columns.Z, self.columns.weight, self.columns.movable_count
+        Z, weight, k = self.design.Z, self.design.weight, self.design.movable_count
         response, curvature = self.response, self.adversary.compute_curvature(self.response)
         s, beta = response.s, response.beta
         by_row = np.array([response.p, curvature.zs, curvature.zb])
@@ -221,7 +221,7 @@ class ScalarNewtonSolver:
             mixing,
         )
         accuracy = min(max(abs(progress) ** 0.25, _TIGHTEST_SOLVE), _LOOSEST_SOLVE)
-        step, self.preconditioner = self.columns.solve_newton_system(
+        step, self.preconditioner = self.design.solve_newton_system(
             hessian, mixed * (in_beta / bb) - gradient, accuracy, self.preconditioner
         )
         beta_step = -(in_beta + mixed @ step) / bb
@@ -229,8 +229,8 @@ class ScalarNewtonSolver:
         return _NewtonStep(step, beta_step / beta, decrement, curvature)
 
     def _take_step(self, step: _NewtonStep) -> None:
-        weight, k, start = self.columns.weight, self.columns.movable_count, self.response
-        change = self.sign * (self.columns.Z @ step.coef)
+        weight, k, start = self.design.weight, self.design.movable_count, self.response
+        change = self.sign * (self.design.Z @ step.coef)
         weighted = weight * change
 
         def evaluate_trial(length: float) -> tuple[tuple[Array, ScalarBestResponse], float]:
@@ -242,7 +242,7 @@ class ScalarNewtonSolver:
             in_s, in_beta = self._compute_slopes(response)
             slope = weighted @ response.p + in_s * (coef[:k] @ step.coef[:k]) / response.s
             slope += in_beta * response.beta * step.log_beta
-            # Past a sharp bend the slope can be gentle for long enough to undo the whole fall.
+            # Past a kink, a small positive slope can cancel the whole decrease.
             if _MIN_CHECKED_SLOPE * step.decrement < slope < step.decrement:
                 before = self.adversary.compute_value(start)
                 if (
@@ -259,7 +259,7 @@ class ScalarNewtonSolver:
         self.damping = min(max(self.damping, _MIN_DAMPING), 1)
 
     def _compute_lower_bound(self, step: _NewtonStep, risk: float, gap_tolerance: float) -> float:
-        Z, weight, k = self.columns.Z, self.columns.weight, self.columns.movable_count
+        Z, weight, k = self.design.Z, self.design.weight, self.design.movable_count
         response, curvature, signed = self.response, step.curvature, weight * self.sign
         adversary_gain = response.s * self.adversary.compute_gain(response)
         if adversary_gain <= 0.9 * gap_tolerance and self._is_step_small(
@@ -287,7 +287,7 @@ class ScalarNewtonSolver:
         if lines[0].min() < lower or lines[0].max() > upper or residual > gap_tolerance:
             return 0.0
         current, along = map(
-            DualCandidate, lines, self.columns.discard_rounding(correlations, 1.0)[:, :k]
+            DualCandidate, lines, self.design.discard_rounding(correlations, 1.0)[:, :k]
         )
         edge = self.exact.solve_edge(response.beta * math.exp(min(max(step.log_beta, -1), 1)))
         margin = gap_tolerance / (4 * response.s)

@@ -59,8 +59,8 @@ def _compute_norm_gain(a_x: float, a_t: float, t_t: float, rho: float) -> float:
     """How far the best s lowers the bound, at the best multiple of t between 0 and 1."""
     if a_x <= a_t:  # the shifts outweigh every feature, and s = 0 is best
         return 0.0
-    if a_t <= 0:  # the shifts are of no use: ridge's own bound
+    if a_t <= 0:  # the shifts add nothing, which gives ridge's bound
         return a_x**2 / rho
-    if a_t * rho > a_x * t_t:  # all of t is best
+    if a_t * rho > a_x * t_t:  # the optimal multiple of t is 1
         return (a_x - a_t) ** 2 / (rho - t_t)
     return a_x**2 / rho - a_t**2 / t_t

@@ -35,10 +35,10 @@ class LeastSquaresInitialPoint(NamedTuple):
 
 
 def find_start_below_null_model(
-    columns: Design, y: Array, limits: Limits, null: NullModel, guess: Array
+    design: Design, y: Array, limits: Limits, null: NullModel, guess: Array
 ) -> LeastSquaresInitialPoint | Solution:
     """A point whose risk is below the null model's, or that model if it is the optimum."""
-    Z, weight, k = columns.Z, columns.weight, columns.movable_count
+    Z, weight, k = design.Z, design.weight, design.movable_count
     residual = y - Z @ guess
     if _is_risk_below(
         null.risk * (1 - _ROUNDING), compute_norm(guess[:k]), residual, weight, limits
@@ -107,7 +107,7 @@ def approximate_square_root_ridge(
             missed.append(next_log_value - tried[-1])
             if abs(missed[-1]) < _ROUNDING / 10:
                 break
-        if len(missed) > 1 and abs(missed[-1]) < 0.9 * abs(missed[-2]):  # the secant is sound
+        if len(missed) > 1 and abs(missed[-1]) < 0.9 * abs(missed[-2]):  # a valid secant
             rate = (missed[-1] - missed[-2]) / (tried[-1] - tried[-2])
             next_log_value = tried[-1] - missed[-1] / rate
         tried.append(next_log_value)

@@ -24,14 +24,14 @@ _SMOOTHING_DECAY, _MIN_SMOOTHING = 0.8, 1e-4
 
 
 def solve_ridge(
-    operator: MatrixFreeDesign, y: Array, rho: float, criterion: StoppingCriterion
+    design: MatrixFreeDesign, y: Array, rho: float, criterion: StoppingCriterion
 ) -> Solution:
     """Ridge by conjugate gradients. At rho = 0 they reach the solution of least norm."""
-    Z, weight, k = operator.Z, operator.weight, operator.movable_count
+    Z, weight, k = design.Z, design.weight, design.movable_count
     penalty = rho * (np.arange(Z.shape[1]) < k)
     shape = (Z.shape[1],) * 2
     normal = LinearOperator(shape, lambda b: weight * (Z @ b) @ Z + penalty * b, dtype=float)
-    inverse = LinearOperator(shape, lambda g: operator.precondition(g, 1.0, rho), dtype=float)
+    inverse = LinearOperator(shape, lambda g: design.precondition(g, 1.0, rho), dtype=float)
     right, steps = weight * y @ Z, list[None]()
     coef, accuracy = np.zeros_like(right), criterion.tol
     while True:  # a small residual is a small gap only if rho is not small too
@@ -41,8 +41,8 @@ def solve_ridge(
         )  # fmt: skip
         residual = y - Z @ coef
         gradient = penalty * coef - weight * residual @ Z
-        free = operator.free_inverse @ gradient[k:]
-        left = (gradient - operator.cross @ free)[:k]
+        free = design.free_inverse @ gradient[k:]
+        left = (gradient - design.cross @ free)[:k]
         risk, multiplier = compute_risk_and_multiplier(
             residual, compute_norm(coef[:k]), weight, Limits(rho, 0.0)
         )
@@ -55,7 +55,7 @@ def solve_ridge(
 
 
 def solve_by_multipliers(
-    operator: MatrixFreeDesign,
+    design: MatrixFreeDesign,
     limits: Limits,
     start: LeastSquaresInitialPoint,
     criterion: StoppingCriterion,
@@ -66,7 +66,7 @@ def solve_by_multipliers(
     So mu stays large, and after each round the smoothing is centred anew on the adversary's best
     response.
     """
-    Z, weight, k = operator.Z, operator.weight, operator.movable_count
+    Z, weight, k = design.Z, design.weight, design.movable_count
     s = compute_norm(start.coef[:k])
     risk = SmoothedRisk(
         weight, limits, k, s * s, compute_worst_shifts(start.residual, weight, limits)[0]
@@ -80,7 +80,7 @@ def solve_by_multipliers(
         # 1. Keep the best risk and the best bound so far, and stop when they meet.
         weighted = weight * point.residual
         correlation = (weighted + point.s * point.weighted_shift) @ Z
-        lower = max(lower, _compute_dual_bound(operator, point, weighted, correlation, limits.rho))
+        lower = max(lower, _compute_dual_bound(design, point, weighted, correlation, limits.rho))
         value, multiplier = compute_risk_and_multiplier(point.residual, point.s, weight, limits)
         if value < best.risk:
             best = Solution(point.coef, value, np.inf, multiplier)
@@ -107,7 +107,7 @@ def solve_by_multipliers(
         # 3. Otherwise take a quasi-Newton step.
         in_band = weight @ (np.abs(point.shift) < limits.epsilon)
         curvature = 1 + point.s**2 / point.multiplier * in_band
-        precondition = partial(operator.precondition, curvature=curvature, shrinkage=shrinkage)
+        precondition = partial(design.precondition, curvature=curvature, shrinkage=shrinkage)
         step = -history.solve(gradient, precondition)
         change = Z @ step
         direction = SearchDirection(step, change, -weighted @ change, weight * change @ change)
@@ -117,23 +117,23 @@ def solve_by_multipliers(
 
 
 def _compute_dual_bound(
-    operator: MatrixFreeDesign,
+    design: MatrixFreeDesign,
     point: SmoothedIterate,
     weighted_residual: Array,
     correlation: Array,
     rho: float,
 ) -> float:
     """The dual bound, after projecting the free columns out of r + s·t."""
-    k = operator.movable_count
+    k = design.movable_count
     delta = np.zeros_like(point.coef)
-    delta[k:] = operator.free_inverse @ correlation[k:]
-    removed = operator.free @ delta[k:]
+    delta[k:] = design.free_inverse @ correlation[k:]
+    removed = design.free @ delta[k:]
     correction = DualProjection(
         delta,
-        times_columns=operator.cross @ delta[k:],
+        times_columns=design.cross @ delta[k:],
         times_residual=weighted_residual @ removed,
         times_shift=point.weighted_shift @ removed,
     )
     return compute_lower_bound(
-        point, float(weighted_residual @ point.residual), correlation, correction, operator, rho
+        point, float(weighted_residual @ point.residual), correlation, correction, design, rho
     )

@@ -172,7 +172,7 @@ class SmoothedNewtonSolver:
         keep = None
         if (
             should_shrink_working_set(self.rows) and length > 0.5
-        ):  # a cut step says little of the next
+        ):  # a shortened step does not predict the next
             keep = select_active_rows(self.point, point, self.risk, self.margin)
         if keep is None:
             self._set_iterate(point)
@@ -185,12 +185,12 @@ class SmoothedNewtonSolver:
         self.shift_correlation = self.rows.sum(point.weighted_shift)
         self.correlation = self.residual_correlation + point.s * self.shift_correlation
         self.gradient = self.risk.compute_gradient(point, self.correlation)
-        # The unsmoothed adversary best responses the same while the budget binds.
+        # While the budget binds, the best response is the same without smoothing.
         gain, self.multiplier = point.gain, point.multiplier
         if point.multiplier == self.risk.mu:
             shift, multiplier = compute_worst_shifts(point.residual, self.rows.weight, self.limits)
             gain, self.multiplier = self.rows.weight * shift @ point.residual, point.s * multiplier
-        self.bias = 2 * point.s * (gain - point.gain)  # what the smoothing hides of the risk
+        self.bias = 2 * point.s * (gain - point.gain)  # the smoothing's bias in the risk
         self.value = self.mse + self.limits.rho * point.s**2 + 2 * point.s * gain
 
     def _use_rows(self, rows: WorkingSet, residual: Array) -> None:

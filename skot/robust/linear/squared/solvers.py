@@ -81,31 +81,29 @@ class GramSolver:
 
 @dataclass(frozen=True)
 class MatrixFreeSolver:
-    operator: MatrixFreeDesign
+    design: MatrixFreeDesign
     stopping: SolverOptions
 
     def solve(self, y: Array, limits: Limits, start: Array | None = None) -> Solution:
-        operator, k = self.operator, self.operator.movable_count
-        correlation, variance = operator.weight * y @ operator.Z, operator.weight * y @ y
+        design, k = self.design, self.design.movable_count
+        correlation, variance = design.weight * y @ design.Z, design.weight * y @ y
         tol, max_iter = (
             resolve_auto(self.stopping.tol, 1e-6),
             resolve_auto(self.stopping.max_iter, 20_000),
         )
         criterion = StoppingCriterion(tol, _GAP_FLOOR * variance, max_iter)
         if 0 in limits:
-            result = matrix_free.solve_ridge(operator, y, limits.rho, criterion)
+            result = matrix_free.solve_ridge(design, y, limits.rho, criterion)
             return replace(result, multiplier=np.inf) if limits.epsilon > 0 else result
 
         level = np.zeros_like(correlation)
-        level[k:] = operator.free_inverse @ correlation[k:]
-        unexplained = correlation - operator.cross @ level[k:]
+        level[k:] = design.free_inverse @ correlation[k:]
+        unexplained = correlation - design.cross @ level[k:]
         unexplained[k:] = 0
         null = NullModel(level, variance - level @ correlation, unexplained)
         return _run_descent(
-            partial(matrix_free.solve_by_multipliers, operator, limits),
-            find_start_below_null_model(
-                operator, y, limits, null, level if start is None else start
-            ),
+            partial(matrix_free.solve_by_multipliers, design, limits),
+            find_start_below_null_model(design, y, limits, null, level if start is None else start),
             criterion,
         )
 

@@ -116,11 +116,11 @@ def select_active_rows(
     band_lasts = budget_binds or (epsilon**2 > rho and np.abs(new.shift).max() < epsilon)
 
     def find_active_among(rows: slice) -> Array:
-        if band_lasts and not budget_binds:  # residuals shrink with mu, so watch the shifts
+        if band_lasts and not budget_binds:  # residuals shrink with mu, so compare the shifts
             shift_move = np.abs(new.shift[rows] - old.shift[rows])
             return epsilon - np.abs(new.shift[rows]) < margin * shift_move
         move = np.abs(new.residual[rows] - old.residual[rows])
-        move += compute_norm(move) / np.sqrt(len(move))  # a row may have stood still by chance
+        move += compute_norm(move) / np.sqrt(len(move))  # a row's last step may be small by chance
         beyond_edge = np.abs(new.residual[rows]) - edge
         if budget_binds:
             return np.abs(beyond_edge) < margin * (move + edge_move)
