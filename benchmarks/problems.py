@@ -130,7 +130,7 @@ def draw_map_source(name, shape, rng):
 
 def fit_pot_maps(X, Z):
     """POT's linear map, and the out-of-sample entropic map at three strengths."""
-    yield ot.da.LinearTransport().fit(Xs=X, Xt=Z).transform
+    yield ot.da.LinearTransport(reg=1e-6).fit(Xs=X, Xt=Z).transform
     cost, uniform = ot.dist(X, Z), np.full(len(X), 1 / len(X))
     for fraction in (0.005, 0.02, 0.05):
         strength = fraction * cost.mean()

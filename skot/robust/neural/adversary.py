@@ -31,7 +31,7 @@ LossFunction = Callable[[Tensor], Tensor]
 ASCENT_STEP_COUNT, PENALTY_STEP_COUNT = 3, 5  # gradient steps, under a budget and under a fixed λ
 # Distances are in units of √rho. A gradient taken near the row misses the direction of the far
 # moves, and those are farther when epsilon is small.
-_PROBE_DISTANCE, _NOISE_PROBE_DISTANCE, _SIGN_DISTANCE = 2.0, 3.0, 1.5
+_PROBE_DISTANCE, _NOISE_PROBE_DISTANCE, _SIGN_DISTANCE = 2.0, 3.0, 3.0
 _FORWARD_DISTANCES = 0.5, 1.0, 2.0, 4.0, 8.0
 # If epsilon² < rho, most of the budget is noise, whose far point may lie behind the row.
 _BACKWARD_DISTANCES = -0.4, -1.5, -5.0

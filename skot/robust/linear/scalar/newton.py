@@ -73,7 +73,7 @@ class ScalarNewtonSolver:
 
     def run(self, criterion: StoppingCriterion, certify: bool = True) -> Solution:
         """Without `certify`, stop once the decrement is small: enough for a start or a score."""
-        lower, stall_count, last_decrement = 0.0, 0, np.inf
+        lower, stall_count, last_decrement, is_stalled = 0.0, 0, np.inf, False
         risk = self.exact.compute_value(self.response)
         for n_iter in range(1, criterion.max_iter + 1):
             self._start_smoothing()
@@ -89,7 +89,7 @@ class ScalarNewtonSolver:
                 2 if certify else 1
             ):
                 risk = self.compute_risk()
-                if not certify and self._is_step_small(step):
+                if not certify and (self._is_step_small(step) or is_stalled):
                     return self._make_solution(risk, step.decrement + bias, n_iter, True)
                 lower = max(
                     lower,
@@ -112,7 +112,10 @@ class ScalarNewtonSolver:
             elif n_iter % 4 == 0:
                 risk = self.adversary.compute_value(self.response)
 
+            previous = self.coef
             self._take_step(step)
+            # A line search makes no progress once its slopes are rounding.
+            is_stalled = compute_norm(self.coef - previous) <= 1e-12 * self.response.s
             if step.decrement <= bias:
                 # Less smoothing moves the prox center faster, but leaves fewer rows in the Hessian.
                 smoothing = self.adversary.smoothing
