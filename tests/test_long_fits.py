@@ -27,6 +27,7 @@ def compute_output(estimator):
     return estimator.transform(X) if hasattr(estimator, "transform") else estimator.predict(X)
 
 
+@pytest.mark.slow
 def test_verbose_controls_progress_bar(estimator, capsys):
     estimator.fit(X, LABELS)
     assert capsys.readouterr() == ("", "")
@@ -36,6 +37,7 @@ def test_verbose_controls_progress_bar(estimator, capsys):
     assert "<00:" in bar
 
 
+@pytest.mark.slow
 def test_keyboard_interrupt_restores_previous_state(estimator, monkeypatch):
     fresh, expected = clone(estimator), compute_output(estimator.fit(X, LABELS))
 

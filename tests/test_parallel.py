@@ -11,6 +11,8 @@ from threadpoolctl import threadpool_info
 import skot
 from tests.robust.problems import make_regression_data
 
+pytestmark = pytest.mark.slow
+
 X, y = make_regression_data(60)
 
 

@@ -17,7 +17,10 @@ from skot import (
 )
 from skot.datasets import make_known_map
 
-pytestmark = pytest.mark.filterwarnings("ignore:The moved rows still clearly differ")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The moved rows still clearly differ"),
+]
 SHUFFLED = KFold(2, shuffle=True, random_state=0)
 
 

@@ -40,6 +40,7 @@ def find_pickled_classes(model):
 # A saved estimator of scikit-learn's warns under any other version of it.
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_saved_model_gives_its_outputs(path):
     model, rows, outputs = pickle.loads(path.read_bytes())
     assert repr(model).startswith(type(model).__name__)  # reads every parameter
@@ -53,6 +54,7 @@ def test_saved_model_gives_its_outputs(path):
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_every_public_method_of_a_saved_model_runs(path):
     model, X, _ = pickle.loads(path.read_bytes())
     model = getattr(model, "best_estimator_", model)
@@ -96,6 +98,7 @@ def test_a_missing_or_extra_field_is_refused(change, message):
 
 
 @pytest.mark.parametrize("path", [path for path in SAVED if "warm" in path.stem], ids=str)
+@pytest.mark.slow
 def test_saved_model_can_be_warm_started(path):
     model, rows, outputs = pickle.loads(path.read_bytes())
     X, y, Z = make_training_data()
@@ -105,6 +108,7 @@ def test_saved_model_can_be_warm_started(path):
 
 
 @pytest.mark.filterwarnings("ignore:X has equal rows")
+@pytest.mark.slow
 def test_new_models_round_trip_and_match_fixture_attributes():
     for name, model, rows, methods in iter_fitted_models():
         path = SAVED_DIRECTORY / f"format_{_saved.FORMAT_VERSION}" / f"{name}.pkl"
@@ -148,6 +152,7 @@ def test_newer_format_is_refused(monkeypatch):
         pickle.loads(saved)
 
 
+@pytest.mark.slow
 def test_linear_models_fit_load_and_predict_without_torch_or_cvxpy():
     heavy = run_python(f"""
         import pickle, sys

@@ -6,6 +6,7 @@ from tests.subprocesses import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space through /proc")
+@pytest.mark.slow
 def test_every_limit_refuses_before_a_large_allocation():
     messages = run_python("""
         import resource

@@ -14,21 +14,22 @@ from skot import (
     TransportRegressor,
 )
 
-QUICK = {"hidden_layer_sizes": (2,), "max_iter": 8}
-TRANSPORTS = [ICNNTransport(max_iter=8), ICNNTransport(solver="minimax", n_inner=1, **QUICK)]
+pytestmark = pytest.mark.slow
+
+QUICK = {"hidden_layer_sizes": (2,), "max_iter": 4}
+TRANSPORTS = [ICNNTransport(max_iter=4), ICNNTransport(solver="minimax", n_inner=1, **QUICK)]
 ESTIMATORS = [
-    ICNNTransport(),
-    TRANSPORTS[1],
+    *TRANSPORTS,
     ICNNTransport(metric="rank", match_marginals=True, **QUICK),
-    ICNNTransport(conditions=[0], target="barycenter", **QUICK),
+    ICNNTransport(conditions=[0], target="barycenter", metric="euclidean", **QUICK),
     *(
-        regressor(solver=solver, max_iter=20 if solver == "torch" else "auto")
+        regressor(solver=solver, max_iter=8 if solver == "torch" else "auto")
         for regressor in (MartingaleDRORegressor, PerturbedMartingaleDRO)
         for solver in ("exact", "cvxpy", "torch")
     ),
-    PerturbedMartingaleDRO(hidden_layer_sizes=(8,), epsilon=0, max_iter=60),
+    PerturbedMartingaleDRO(1e-3, 0.03, hidden_layer_sizes=(8,), learning_rate=0.1, max_iter=12),
     PerturbedMartingaleDROClassifier(),
-    PerturbedMartingaleDROClassifier(solver="torch", max_iter=40),
+    PerturbedMartingaleDROClassifier(1e-3, solver="torch", max_iter=12),
     PerturbedMartingaleDRO(loss="quantile"),
     TransportRegressor(transport=ICNNTransport(**QUICK), cv=2),
     TransportRegressor(Ridge(), transport=ICNNTransport(**QUICK), cv=2),

@@ -38,6 +38,7 @@ def compute_outputs(estimator, **changes):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.slow
 def test_float32_only_device_matches_cpu(estimator, monkeypatch):
     # The name that the stand-in borrows has neither autocast nor fused steps.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())

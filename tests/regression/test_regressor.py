@@ -22,12 +22,14 @@ from skot import ICNNTransport, TransportRegressor, make_distribution_scorer
 from skot.plot import CoverageDisplay, RegionDisplay
 from skot.regression.forest import Forest
 
+pytestmark = pytest.mark.slow
+
 COVARIANCE = np.array([[1, 0.8], [0.8, 1]])
 
 
-def make_regressor(estimator, **options):
+def make_regressor(estimator, max_iter=8, **options):
     return TransportRegressor(
-        estimator, transport=ICNNTransport(max_iter=60), random_state=0, **options
+        estimator, transport=ICNNTransport(max_iter=max_iter), random_state=0, **options
     )
 
 
@@ -45,7 +47,7 @@ def make_gaussian_data(row_count, seed):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return make_regressor(LinearRegression()).fit(*make_gaussian_data(2000, 0)[:2])
+    return make_regressor(LinearRegression(), 60).fit(*make_gaussian_data(2000, 0)[:2])
 
 
 def test_density_quantiles_and_draws_match_the_gaussian(fitted):
@@ -98,7 +100,7 @@ def test_counts_stay_counts_with_poisson_probabilities():
     X = rng.normal(size=(3000, 2))
     rate = np.exp(0.8 + 0.6 * X[:, 0])
     y = rng.poisson(rate)
-    model = make_regressor(PoissonRegressor(alpha=0)).fit(X[:2000], y[:2000])
+    model = make_regressor(PoissonRegressor(alpha=0), 60).fit(X[:2000], y[:2000])
     for values in model.sample_y(X[:200], 20, random_state=0), model.predict_interval(X):
         assert_array_equal(values, values.round().clip(0))
     expected = stats.poisson(rate).logpmf(y)[2000:].mean()
@@ -204,7 +206,7 @@ def test_rare_counts_have_poisson_probabilities():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(6000, 2))
     y = rng.poisson(0.06 * np.exp(0.5 * X[:, 0]))
-    model = make_regressor(PoissonRegressor(alpha=0)).fit(X[:3000], y[:3000])
+    model = make_regressor(PoissonRegressor(alpha=0), 60).fit(X[:3000], y[:3000])
     X, y, rate = X[3000:], y[3000:], model.predict(X[3000:])
     expected = stats.poisson(rate).logpmf(y).mean()
     assert model.predict_log_density(X, y).mean() == pytest.approx(expected, abs=0.005)

@@ -95,6 +95,7 @@ def test_black_box_risk_of_a_linear_model_is_near_the_closed_form(rho, epsilon, 
     ],
 )
 @pytest.mark.parametrize(("rho", "epsilon"), REGIMES[::2])
+@pytest.mark.slow
 def test_distribution_is_feasible_and_attains_the_risk(model, target, loss, metric, rho, epsilon):
     frame = pd.DataFrame(X, columns=list("abc"))
     options = {"rho": rho, "epsilon": epsilon, "loss": loss, "space": "input"}

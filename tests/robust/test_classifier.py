@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import logsumexp
+from sklearn.datasets import make_blobs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, train_test_split
 
 from skot import PerturbedMartingaleDROClassifier as Classifier
 from skot import PerturbedMartingaleDROClassifierCV, worst_case_risk
@@ -31,6 +32,7 @@ def solve_risk_program(margins, s, rho, epsilon):
 
 
 @pytest.mark.parametrize(("rho", "epsilon"), [*REGIMES, (0.04, 0.2), (0.003, 0.03)])
+@pytest.mark.slow
 def test_risk_is_the_linear_programs_and_the_fit_minimises_it(rho, epsilon):
     X, y = make_classification_data(16)
     model = Classifier(rho, epsilon).fit(X, y)
@@ -160,6 +162,7 @@ def test_wide_sparse_matches_dense(rho, epsilon, class_count):
     assert_allclose(actual.predict_proba(X), dense.predict_proba(X), atol=0.01)
 
 
+@pytest.mark.slow
 def test_sparse_is_never_densified():
     X = sparse.random_array((4000, 20_000), density=5e-4, random_state=0, format="csr")
     y = X @ np.random.default_rng(0).normal(size=20_000) > 0
@@ -234,3 +237,10 @@ def test_every_warm_started_grid_point_converges(seed, recwarn):
     X = rng.normal(size=(200, 8))
     PerturbedMartingaleDROClassifierCV().fit(X, X[:, :3].sum(1) + 2 * rng.normal(size=200) > 1)
     assert not recwarn.list
+
+
+def test_search_converges_when_the_null_model_is_optimal_to_rounding():
+    X, y = make_blobs(centers=2, cluster_std=20, random_state=0)
+    X, _, y, _ = train_test_split(X, y, test_size=0.5, random_state=0)
+    search = PerturbedMartingaleDROClassifierCV(epsilons=[0.1], class_weight={0: 1000, 1: 1e-4})
+    assert not search.fit(X, y).predict(X).any()

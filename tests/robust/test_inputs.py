@@ -34,6 +34,7 @@ def make_model(solver, rho=0.2, epsilon=0.6, **options):
     ("x_scale", "x_offset", "y_scale"),
     [(1, 0, 1e-9), (1, 0, 1e9), (1, 1.7e9, 1), (1e6, 0, 1), (1e-6, 0, 1)],
 )
+@pytest.mark.slow
 def test_predictions_are_equivariant_to_scale_and_offset(solver, x_scale, x_offset, y_scale):
     X, y = make_regression_data()
     expected, Z = make_model(solver).fit(X, y).predict(X), x_scale * X + x_offset
@@ -50,6 +51,7 @@ def test_booleans_are_zeros_and_ones(solver):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.slow
 def test_output_is_invariant_to_container(solver, container):
     X, y = make_regression_data(12)
     X = np.round(20 * X + 150).clip(0, 255)
@@ -129,6 +131,7 @@ def test_sparse_matches_dense(rho, epsilon, shape):
     assert_allclose(fitted.coef_, dense.coef_, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_sparse_is_never_densified():
     rng = np.random.default_rng(0)
     index = np.repeat(np.arange(5000), 10), rng.integers(20_000, size=50_000)

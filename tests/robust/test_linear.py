@@ -36,6 +36,7 @@ def get_dual_optimum(rho, epsilon, general):
 @pytest.mark.parametrize("general", [False, True], ids=["plain", "weights and cost"])
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(("rho", "epsilon"), REGIMES)
+@pytest.mark.slow
 def test_reaches_the_optimum_of_the_dual(rho, epsilon, solver, general):
     X, y = make_regression_data()
     weight, M = (WEIGHT, FULL_COST) if general else (None, None)
@@ -50,6 +51,7 @@ def test_reaches_the_optimum_of_the_dual(rho, epsilon, solver, general):
 @pytest.mark.parametrize("solver", ["cvxpy", "torch"])
 @pytest.mark.parametrize("ratio", [0, 0.5, 1.5, np.inf])
 @pytest.mark.parametrize("data", ["diabetes", "mixed scales", "wide", "quiet"])
+@pytest.mark.slow
 def test_solvers_agree_on_ill_conditioned_data(data, ratio, solver):
     X, y = make_regression_data(*{"wide": (20, 50)}.get(data, (60, 5)))
     rho = 0.05
@@ -107,6 +109,7 @@ def test_large_epsilon_is_square_root_ridge():
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.slow
 def test_hard_problems_are_certified(container):
     for seed in range(200):
         X, y, weight, rho, epsilon = make_hard_problem(seed)

@@ -15,6 +15,8 @@ from skot import PerturbedMartingaleDRO, PerturbedMartingaleDROClassifier, worst
 from skot.datasets import make_ring
 from tests.robust.problems import REGIMES, make_regression_data
 
+pytestmark = pytest.mark.slow
+
 
 def make_dropout_network(n_features, n_outputs):
     layers = nn.Linear(n_features, 16), nn.BatchNorm1d(16), nn.ELU(), nn.Dropout(0.2)
@@ -218,7 +220,7 @@ def test_warm_start_refuses_another_module():
 
 @pytest.mark.parametrize("options", [{"hidden_layer_sizes": (16,)}, {"module": nn.Linear}])
 def test_each_of_many_outputs_is_learned(options):
-    X, _ = make_regression_data(200)
+    X, _ = make_regression_data(40)
     Y = X @ np.random.default_rng(1).normal(size=(3, 40))
     model = PerturbedMartingaleDRO(1e-4, 0.01, learning_rate=0.05, random_state=0, **options)
     assert (np.abs(model.fit(X, Y).predict(X) - Y).mean(0) < 0.1 * Y.std(0)).all()

@@ -27,6 +27,7 @@ def make_model(rho, epsilon, quantile=0.8, **options):
 
 
 @pytest.mark.parametrize(("rho", "epsilon"), [*REGIMES, (0.04, 0.2), (0.003, 0.03)])
+@pytest.mark.slow
 def test_risk_equals_the_linear_program_and_is_minimal(rho, epsilon):
     X, y = make_regression_data(16)
     model = make_model(rho, epsilon).fit(X, y)
@@ -109,6 +110,7 @@ def test_cost_matrix_weights_and_pinned_features():
         PerturbedMartingaleDROCV(loss="quantile", quantile=0.8),
     ],
 )
+@pytest.mark.slow
 def test_predictions_have_the_requested_coverage(model):
     X, y = make_regression_data(3000)
     predicted = model.fit(X[:600], y[:600]).predict(X[600:])

@@ -53,6 +53,7 @@ def fitted(request):
 
 @pytest.mark.parametrize("M", [np.eye(3), np.array([[2, 1, 0], [1, 2, 0], [0, 0, np.inf]])])
 @pytest.mark.parametrize(("rho", "epsilon"), [*REGIMES, (0.0, 1.0)])
+@pytest.mark.slow
 def test_worst_distribution_is_feasible_and_attains_the_risk(fitted, rho, epsilon, M):
     model, X, y = fitted
     weight = np.arange(40) % 3
@@ -76,6 +77,7 @@ def test_worst_distribution_is_feasible_and_attains_the_risk(fitted, rho, epsilo
     assert loss == pytest.approx(worst_case_risk(model, X, y, **limits), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_risk_never_falls_as_a_limit_grows(fitted):
     rhos, epsilons = [0, 0.01, 0.04, 0.05, 0.25, 2], [0, 0.05, 0.199, 0.2, 0.5, 0.75, np.inf]
     risks = np.array([[worst_case_risk(*fitted, rho=r, epsilon=e) for e in epsilons] for r in rhos])
@@ -109,6 +111,7 @@ def test_risk_is_at_least_a_gradient_attacks(fitted, radius):
 
 
 @pytest.mark.parametrize(("rho", "epsilon"), REGIMES)
+@pytest.mark.slow
 def test_line_adversary_nearly_reaches_the_exact_binary_risk(rho, epsilon):
     X, y = make_regression_data(60)
     labels = y > np.median(y)
@@ -174,6 +177,7 @@ def test_robust_scorer_selects_matching_rho(routing):
     "scoring", [None, "neg_mean_absolute_error", make_robust_scorer(rho=0.1, epsilon=0.2)]
 )
 @pytest.mark.parametrize("shape", [(90, 12), (30, 40)])
+@pytest.mark.slow
 def test_cv_is_a_grid_search(shape, scoring):
     X, y = make_regression_data(*shape)
     weight = np.arange(len(y)) % 3 + 0.5

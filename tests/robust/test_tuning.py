@@ -24,6 +24,8 @@ from skot import (
 )
 from tests.robust.problems import make_regression_data
 
+pytestmark = pytest.mark.slow
+
 REGRESSORS = [MartingaleDRORegressor, PerturbedMartingaleDRO, PerturbedMartingaleDROCV]
 CLASSIFIERS = [PerturbedMartingaleDROClassifier, PerturbedMartingaleDROClassifierCV]
 

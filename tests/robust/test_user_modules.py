@@ -53,6 +53,7 @@ MODULES = {
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.slow
 def test_module_trains_after_clone_and_pickles(kind):
     model = clone(PerturbedMartingaleDRO(module=MODULES[kind](), **QUICK)).fit(X, y)
     assert model.score(X, y) > 0.95 * LinearRegression().fit(X, y).score(X, y)
@@ -72,6 +73,7 @@ def test_pretrained_module_starts_from_its_own_predictions():
 @pytest.mark.parametrize(
     ("activation", "function"), [(nn.Softplus, lambda z: 100 * softplus(z)), (nn.Sigmoid, expit)]
 )
+@pytest.mark.slow
 def test_output_range_is_preserved(activation, function):
     targets = function(X[:, 0] - X[:, 0].mean())
     model = PerturbedMartingaleDRO(

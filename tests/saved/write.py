@@ -24,7 +24,7 @@ def iter_fitted_models():
     """Each model's name, the model, some rows, and the methods to call on them."""
     X, y, Z = make_training_data()
     table = np.column_stack([X, np.resize([0.0, 1.0], 80), np.resize(list("aabb"), 80).astype("O")])
-    small = {"hidden_layer_sizes": (4, 3), "random_state": 0}
+    small = {"hidden_layer_sizes": (4, 3), "max_iter": 40, "random_state": 0}
     maps = ["transform", "inverse_transform", "potential", "jacobian", "score"]
     for name, model, rows, target, methods in [
         ("ridge", skot.MartingaleDRORegressor(), X, y, ["predict"]),

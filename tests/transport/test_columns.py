@@ -172,6 +172,7 @@ def test_a_distant_cluster_of_the_target_does_not_change_the_map(count):
 
 
 @ALL_METRICS
+@pytest.mark.slow
 def test_barycenter_of_rounded_batches_is_their_mean_quantile_function(metric):
     batch = np.arange(1000) % 2
     X = np.c_[np.round(4 * draw_normal(1000) + 30 * batch), batch]

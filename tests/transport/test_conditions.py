@@ -17,6 +17,8 @@ from tests.transport.maps import (
     fit_transport,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def draw_conditional_pair(row_count, mean, seed):
     """Rows [x, c, x'] and their images, under a map that depends on c."""

@@ -44,6 +44,7 @@ def list_values(column):
 
 
 @pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.slow
 def test_pandas_column_survives_the_identity_and_draws(name):
     table = pd.DataFrame({"x": draw_normal(60), "column": COLUMNS[name]})
     moved = fit_quickly(table, table).set_output(transform="pandas").transform(table)

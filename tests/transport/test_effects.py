@@ -9,6 +9,8 @@ from scipy import stats
 from skot._table.replicates import find_replicate_groups
 from tests.transport.maps import draw_normal, fit_transport
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("flag_count", [8, 80])
 def test_main_effects_on_mean_and_spread_reach_unseen_combinations(flag_count):

@@ -56,6 +56,7 @@ def problem(request):
     return transport, torch.tensor(rows), transport.transform(rows)
 
 
+@pytest.mark.slow
 def test_traced_and_vectorised_modules_equal_transform(problem):
     transport, rows, expected = problem
     module = transport.to_torch()
@@ -67,6 +68,7 @@ def test_traced_and_vectorised_modules_equal_transform(problem):
     assert_allclose(jacobian[:, columns], transport.jacobian(rows[1:2])[0], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_exported_module_equals_transform_in_onnxruntime(problem, request, tmp_path):
     import onnxruntime
 
@@ -145,6 +147,7 @@ def test_training_step_can_be_captured(kind, monkeypatch):
     assert len(next(iter(traces.values()))) > 50
 
 
+@pytest.mark.slow
 def test_captured_step_replays_one_graph_for_each_variant(monkeypatch):
     """A stand-in graph reruns the function on the tensors that it was captured with."""
     graphs, calls = [], []

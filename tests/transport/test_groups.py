@@ -11,6 +11,8 @@ from sklearn.pipeline import make_pipeline
 from skot import ICNNTransport, compare_samples, make_transport_scorer
 from tests.transport.maps import compute_l2_uvp, draw_normal, fit_transport
 
+pytestmark = pytest.mark.slow
+
 
 def make_table(values, group):
     return pd.DataFrame(values).add_prefix("x").assign(group=group)

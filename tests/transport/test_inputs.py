@@ -45,6 +45,7 @@ def test_output_is_invariant_to_container(container):
 
 @pytest.mark.parametrize("metric", ["euclidean", "standardized", "rank"])
 @pytest.mark.parametrize("target", ["auto", "normal", "barycenter"])
+@pytest.mark.slow
 def test_float32_is_computed_in_float64(metric, target):
     def draw_rows(seed):
         a, b, c = draw_normal(3, 150, seed=seed)
@@ -81,6 +82,7 @@ def test_map_is_equivariant_to_scale_and_offset(plain, expected, scale, offset):
     assert transport.dual_cost_ / scale**2 == pytest.approx(plain.dual_cost_, rel=0.02)
 
 
+@pytest.mark.slow
 def test_small_columns_are_matched_too():
     scales = np.logspace(-4, 4, 5)
     source, target = (
@@ -143,6 +145,7 @@ def test_single_outlier_does_not_spoil_the_map(expected):
     assert compute_l2_uvp(moved, apply_monotone_map(X)) < 5
 
 
+@pytest.mark.slow
 def test_heavy_tails():
     source, target = np.random.default_rng(0).standard_t(3, (2, 2000, 2))
     bulk = source[np.abs(source).max(1) < 3]
@@ -203,6 +206,7 @@ def test_integer_labels_and_arrow_tables_match_by_label():
     assert_allclose(fit_quickly(source, target).transform(source), expected)
 
 
+@pytest.mark.slow
 def test_a_heavy_repeated_row_does_not_shrink_the_sample():
     source, target, new = (
         draw_normal(1400, 2),

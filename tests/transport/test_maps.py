@@ -11,6 +11,8 @@ from skot.datasets import make_checkerboard, make_known_map
 from skot.transport.brenier import conjugate
 from tests.transport.maps import apply_monotone_map, compute_l2_uvp, draw_normal, fit_transport
 
+pytestmark = pytest.mark.slow
+
 SOURCE, TARGET, TRUE_MAP = make_known_map(2000, random_state=0)
 NEW = draw_normal(2000, 2, seed=9)
 

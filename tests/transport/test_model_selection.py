@@ -21,6 +21,7 @@ def make_small_transport():
 
 @pytest.mark.filterwarnings("ignore:The moved rows still clearly differ")
 @pytest.mark.parametrize("how", ["y", "fewer target rows", "routed", "scorer", "timestamps"])
+@pytest.mark.slow
 def test_search_picks_the_better_map(how):
     offset = 1.7e9 if how == "timestamps" else 0
     with sklearn.config_context(enable_metadata_routing=how == "routed"):

@@ -54,6 +54,7 @@ def fitted(request):
     )
 
 
+@pytest.mark.slow
 def test_transform_and_inverse_stay_within_support(fitted):
     source, target = make_mixed_type_data(5000, 0.3, 2), make_mixed_type_data(5000, -0.4, 3)
     moved = fitted.transform(source)

@@ -73,6 +73,7 @@ def test_factor_model_recovers_a_spiked_covariance():
 
 
 @pytest.mark.parametrize("container", [sparse.csr_array, sparse.coo_matrix])
+@pytest.mark.slow
 def test_sparse_tables_give_the_dense_map(container):
     X, Z = make_counts(200, 0), make_counts(200, 1, 0.5)
     transport = fit_quickly(container(X), container(Z))
@@ -88,6 +89,7 @@ def test_sparse_tables_give_the_dense_map(container):
 
 
 @pytest.mark.parametrize("metric", ["standardized", "rank"])
+@pytest.mark.slow
 def test_wide_barycenter_takes_conditions_and_weights(metric):
     batch = np.arange(200) % 2
     X = np.c_[draw_source(200, 0) + 3 * batch[:, None], batch]
