@@ -1,7 +1,7 @@
 """Barycenters and free proportions.
 
 python -m benchmarks.groups {barycenter,categories}
-python -m benchmarks.groups {fairness,cell_lines} DIRECTORY_OF_TABLES
+python -m benchmarks.groups {fairness,patients,cell_lines} DIRECTORY_OF_TABLES
 python -m benchmarks.groups cytometry DIRECTORY
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 
 from benchmarks import problems
@@ -59,6 +60,28 @@ def run_barycenter():
             plain,
             memory,
         )
+
+
+def run_patients(directory):
+    """Fit on 4,000 CyTOF cells, then ask boosted trees for the patient of 4,000 others."""
+    data = load_table(directory, "cytof")
+    order = np.random.default_rng(0).permutation(len(data["X"]))[:8000]
+    X, patient = np.arcsinh(data["X"][order] / 5), data["patient"][order].astype(str)
+    is_new = np.arange(len(X)) >= len(X) // 2
+    table, by_column = make_table(X, patient=patient), X.copy()
+    for label in np.unique(patient):
+        own = patient == label
+        by_column[own] = map_quantiles(X[own & ~is_new], X[~is_new], X[own])
+    transport, elapsed = time_call(partial(middle(conditions="patient").fit, table[~is_new]))
+    print_header("correction", "AUC for the patient, one against the rest")
+    for name, rows in [
+        ("none", X),
+        ("each column's quantiles", by_column),
+        (f"skot's barycenter, in {elapsed:.0f} s", transport.transform(table)),
+    ]:
+        trees = HistGradientBoostingClassifier(max_iter=50, random_state=0)
+        scores = cross_val_score(trees, rows[is_new], patient[is_new], cv=2, scoring="roc_auc_ovr")
+        print_row(name, scores.mean())
 
 
 def run_categories():

@@ -57,7 +57,7 @@ def _describe_condition(column: UserData, name: str) -> ColumnType:
     """A condition's labels may mix numbers with strings."""
     is_label = read_condition(column, name).is_categorical and not is_categorical_dtype(column)
     if is_label and np.asarray(column).dtype == object:
-        pandas_dtype = str(column.dtype) * (str(getattr(column, "dtype", "")) == "object")
+        pandas_dtype = "object" if str(getattr(column, "dtype", "")) == "object" else ""
         if not hasattr(column, "iloc") or pandas_dtype:
             return ColumnType("label", "", pandas_dtype).include_column(column, name)
     return ColumnType.from_column(column, name)

@@ -258,14 +258,15 @@ def test_condition_dtypes_are_used_and_preserved(condition):
     assert transport.set_output(transform="pandas").transform(source)["when"].equals(source["when"])
 
 
-def test_arrow_tables_are_read_as_frames():
+@pytest.mark.parametrize("dtype", ["category", "str"])
+def test_arrow_tables_are_read_as_frames(dtype):
     source, target = (
         make_batches(["a", "b"], 24, 0),
         distort_batches(make_batches(["a", "b"], 30, 1)),
     )
     expected = fit_quickly(source, target, conditions=["batch"]).transform(source)
     arrow_source, arrow_target = (
-        pa.table(source.astype({"batch": "category"})),
+        pa.table(source.astype({"batch": dtype})),
         pa.table(target.iloc[:, ::-1]),
     )
     assert_array_equal(

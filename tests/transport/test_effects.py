@@ -43,6 +43,13 @@ def test_near_duplicates_are_grouped_and_independent_rows_are_not(dimension):
     assert group.max() > 85
 
 
+def test_near_duplicates_have_the_density_of_their_originals():
+    rows, new = draw_normal(60, 4), draw_normal(500, 4, seed=1)
+    copies = rows.repeat(15, 0) + 0.01 * draw_normal(900, 4, seed=2)
+    actual, expected = (fit_transport(X).score(new) for X in (copies, rows))
+    assert actual > expected - 0.3
+
+
 def test_a_clumpy_density_has_no_replicates():
     z = draw_normal(3000, 16)
     centers = draw_normal(150, 16, seed=1)

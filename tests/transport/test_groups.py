@@ -153,3 +153,12 @@ def test_free_proportions_for_several_batches(reference):
 def test_invalid_combinations_raise_value_error(options, arguments, message):
     with pytest.raises(ValueError, match=message):
         ICNNTransport(**options).fit(TARGET, **arguments)
+
+
+@pytest.mark.parametrize("metric", ["auto", "rank", "euclidean"])
+def test_one_batchs_sentinel_does_not_enter_the_barycenter(metric):
+    values, group = np.exp(draw_normal(600, 2) / 2), np.repeat(["a", "b"], 300)
+    values[-3:, 0] = -999
+    X = make_table(values, group)
+    moved = fit_barycenter(X, metric=metric, max_iter=8).transform(X)
+    assert_allclose(moved[:300].min(0), values[:300].min(0), atol=0.3)

@@ -34,6 +34,7 @@ from skot.transport.fit.sample import finish_sample_map, learn_sample_map
 from skot.transport.fit.stages import (
     MapTrainingResult,
     WarmStartState,
+    mark_replicates,
 )
 from skot.transport.inputs import FitInput, TargetSample
 from skot.transport.settings import Metric, TransportSettings
@@ -58,9 +59,10 @@ def fit_onto_barycenter(
     data = data._replace(source=complete_sample(data.source, layout, "X")[0])
     source = canonicalize_sample(data.source, by_rank=settings.metric == "rank")
     supports = estimate_supports(source, layout.label_columns)
+    bulk = _drop_unshared_outliers(source, layout)
     if settings.metric == "auto":
-        settings = replace(settings, metric=_choose_metric(source, supports, layout, settings))
-    result = _find_barycenter(source, supports, layout, settings, start)
+        settings = replace(settings, metric=_choose_metric(bulk, supports, layout, settings))
+    result = _find_barycenter(source, bulk, supports, layout, settings, start)
     fit = finish_sample_map(result, data, settings)
 
     # Each candidate in a search has its own barycenter, so the score must not favor a small one.
@@ -77,7 +79,7 @@ def _choose_metric(
     """Choose as a density does, without the shifts between batches that the map will remove."""
     if settings.n_clusters is not None:  # clusters make any table look skewed
         return choose_pair_metric(supports, bool(layout.labels))
-    sample = source.subsample_rows(MARGINAL_ROWS)
+    sample = mark_replicates(source.subsample_rows(MARGINAL_ROWS), layout, settings)
     encoder = Encoder.from_sample(sample, layout.category_count)
     fitted = EncodedSample.from_sample(sample, encoder, is_condition_independent=False).mean
     offsets = 0.0 if fitted.residuals is None else sample.values - fitted.residuals
@@ -94,14 +96,14 @@ def _drop_unshared_outliers(source: Sample, layout: Layout) -> Sample:
 
 def _find_barycenter(
     source: Sample,
+    bulk: Sample,
     supports: list[Support],
     layout: Layout,
     settings: TransportSettings,
     start: WarmStartState | None,
 ) -> MapTrainingResult:
-    """Iterate towards the barycenter, and return the map onto the last iterate."""
-    pooled = source if settings.metric == "rank" else _drop_unshared_outliers(source, layout)
-    pooled = pooled.subsample_rows(_MAX_ROWS)
+    """Iterate towards the barycenter of `bulk`, and return the map from `source` onto it."""
+    pooled = bulk.subsample_rows(_MAX_ROWS)
     groups = None
     if settings.n_clusters is not None:
         is_scaled = settings.metric in ("standardized", "rank")
@@ -118,7 +120,7 @@ def _find_barycenter(
         # The guess keeps the source's order. Holding out the same rows on both sides cancels most
         # of the validation loss's noise.
         return learn_sample_map(
-            source,
+            source if step_count_fraction == 1 else bulk,
             target,
             [supports, estimate_supports(sample, layout.label_columns)],
             layout,

@@ -19,6 +19,7 @@ from skot.transport.fit.stages import (
     WarmStartState,
     hold_out_rows,
     learn_map,
+    mark_replicates,
     pair_and_encode,
 )
 from skot.transport.inputs import FitInput
@@ -33,7 +34,7 @@ def fit_onto_normal(
     # 1. Choose the metric. Ranks have no outliers.
     layout = data.layout
     complete, is_missing = complete_sample(data.source, layout, "X")
-    source = canonicalize_sample(complete)
+    source = mark_replicates(canonicalize_sample(complete), layout, settings)
     supports, is_far = estimate_supports(source, layout.label_columns), source.validation
     if settings.metric == "auto":
         settings = replace(settings, metric=metrics.choose_density_metric(source, supports))

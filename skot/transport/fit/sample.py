@@ -27,6 +27,7 @@ from skot.transport.fit.stages import (
     WarmStartState,
     hold_out_rows,
     learn_map,
+    mark_replicates,
     pair_and_encode,
 )
 from skot.transport.inputs import FitInput, TargetSample
@@ -75,6 +76,7 @@ def learn_sample_map(
         )
         if samples[1] is not target.sample:
             supports = [supports[0], estimate_supports(samples[1], layout.label_columns)]
+    samples = [mark_replicates(sample, layout, settings) for sample in samples]
     samples = hold_out_rows(samples, is_far, layout, settings)
 
     # 2. Give both samples one distribution of conditions, and free the target's proportions.

@@ -86,6 +86,15 @@ class Pairs(NamedTuple):
     proportions: GroupProportions | None = None
 
 
+def mark_replicates(sample: Sample, layout: Layout, settings: TransportSettings) -> Sample:
+    """Group the rows that count as one observation, unless the sample has groups already."""
+    if sample.has_groups:
+        return sample
+    values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
+    group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
+    return sample if group is None else sample._replace(group=group)
+
+
 def hold_out_rows(
     samples: list[Sample], is_far: list[Array], layout: Layout, settings: TransportSettings
 ) -> list[Sample]:
@@ -96,14 +105,7 @@ def hold_out_rows(
     has_rows = map_count == 1 or 0 < _ROWS_FOR_QUANTILES * map_count <= len(samples[0].weight)
     if len(layout.movable) == 1 and has_rows:
         fraction = resolve_auto(fraction, 0.0)
-    marked = []
-    for sample, never in zip(samples, is_far):
-        if not sample.has_groups:
-            values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
-            group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
-            sample = sample if group is None else sample._replace(group=group)
-        marked.append(mark_validation_rows(sample, fraction, never))
-    return marked
+    return [mark_validation_rows(item, fraction, never) for item, never in zip(samples, is_far)]
 
 
 def pair_and_encode(source: Sample, target: Sample, missing: list[int], layout: Layout) -> Pairs:
