@@ -65,10 +65,12 @@ def test_gap_is_certified(seed, container):
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("seed", [*range(3, 60, 6), 455])
-def test_gap_is_certified_on_many_rows(seed, container):
+def test_active_rows_give_the_fit_of_all_rows(seed, container, monkeypatch):
     X, y, weight, rho, epsilon = make_hard_problem(seed)
     actual = make_model(rho, epsilon).fit(container(X), y, weight)
-    assert actual.dual_gap_ <= 1e-8 * actual.objective_ + 1e-12 * np.abs(y).max()
+    monkeypatch.setattr("skot.robust.linear.scalar.working_set._MIN_ROW_COUNT", np.inf)
+    expected = make_model(rho, epsilon).fit(container(X), y, weight)
+    assert actual.objective_ == pytest.approx(expected.objective_, rel=2e-8)
     risk = worst_case_risk(actual, X, y, rho=rho, epsilon=epsilon, sample_weight=weight)
     assert risk == pytest.approx(actual.objective_, rel=1e-6)
 

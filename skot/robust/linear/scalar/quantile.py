@@ -14,6 +14,7 @@ from skot.robust.adversaries.shifts import compute_max_gain
 from skot.robust.limits import Limits, SolverOptions
 from skot.robust.linear.design import Design
 from skot.robust.linear.scalar.newton import ScalarInitialPoint, ScalarNewtonSolver
+from skot.robust.linear.scalar.working_set import solve_on_active_rows
 from skot.robust.linear.solution import Solution, StoppingCriterion
 from skot.robust.losses import PinballLoss
 
@@ -81,7 +82,7 @@ class QuantileSolver:
             _GAP_FLOOR * null.risk,
             resolve_auto(self.stopping.max_iter, 1000),
         )
-        result = solver.run(criterion, self.stopping.certify)
+        result = solve_on_active_rows(solver, criterion, self.stopping.certify)
         if result.risk < null.risk:
             return result
         gap = max(null.risk - (result.risk - result.gap), 0.0)
