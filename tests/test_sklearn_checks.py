@@ -78,4 +78,4 @@ def test_feature_names_and_output(estimator, check):
 def test_dataframe_output(estimator, check, recwarn):
     # These checks mix arrays and frames on purpose, and scikit-learn warns of that.
     getattr(estimator_checks, check)("ICNNTransport", estimator)
-    assert all(re.search("feature names|max_iter=8", str(warning.message)) for warning in recwarn)
+    assert all(re.search("feature names|max_iter=4", str(warning.message)) for warning in recwarn)
