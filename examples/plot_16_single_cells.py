@@ -9,7 +9,6 @@ cell is measured twice, yet the map gives each control cell the response of its 
 import matplotlib.pyplot as plt
 import numpy as np
 from scipy import sparse
-from sklearn.decomposition import PCA
 
 from skot import ICNNTransport
 
@@ -28,13 +27,14 @@ transport = ICNNTransport(random_state=0).fit(controls, X_target=treated)
 shifted = new.toarray() + treated.mean(0) - controls.mean(0)
 predictions = {"Mean shift": shifted, "ICNNTransport": transport.transform(new).toarray()}
 
-pca = PCA(3, random_state=0).fit(sparse.vstack([controls, treated]).toarray())
+# Each axis averages the genes that the drug raises most in one type.
+programs = np.argsort(responses, axis=1)[:, -10:]
 figure, axes = plt.subplots(1, 2, figsize=(9, 4), sharex=True, sharey=True, layout="constrained")
 for ax, (name, predicted) in zip(axes, predictions.items()):
     samples = {"control": new.toarray(), "treated": treated.toarray(), "predicted": predicted}
     for label, cells in samples.items():
-        ax.scatter(*pca.transform(cells)[:, 1:].T, s=6, alpha=0.5, label=label)
-    ax.set(title=name, xlabel="principal component 2")
-axes[0].set_ylabel("principal component 3")
+        ax.scatter(*cells[:, programs].mean(2).T, s=6, alpha=0.5, label=label)
+    ax.set(title=name, xlabel="response genes of the first type")
+axes[0].set_ylabel("response genes of the second type")
 axes[0].legend(markerscale=2)
 plt.show()
