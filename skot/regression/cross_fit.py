@@ -27,6 +27,9 @@ class CrossFitOptions(NamedTuple):
     n_jobs: int | None
     verbose: bool
 
+    def get_seed(self, fit_index: int) -> int:
+        return (self.seed + fit_index) % 2**31
+
 
 class TrainingSet(NamedTuple):
     X: UserData
@@ -93,10 +96,11 @@ def cross_fit(
 ) -> tuple[list[BaseEstimator], Array]:
     """Train on each fold's rows of `data`, and predict its test rows of X, with NaN for the others.
 
-    `make_learner` takes a seed. Returns the model of all rows if `refit`, or else each fold's.
+    `make_learner` takes the fold's index, or `len(folds)` for the fit to all rows. Returns that
+    model if `refit`, or else each fold's.
     """
     splits = [*folds, *[(None, None)] * refit]
-    learners = [make_learner((options.seed + k) % 2**31) for k in range(len(splits))]
+    learners = list(map(make_learner, range(len(splits))))
     jobs = (delayed(_fit_fold)(learner, data, X, *fold) for learner, fold in zip(learners, splits))
     results = Parallel(options.n_jobs, return_as="generator")(jobs)
     name, models = type(learners[0]).__name__, list[BaseEstimator]()

@@ -73,10 +73,8 @@ def impute_scores(
     features = np.c_[np.ones(len(mean)), standard, standard[:, own] ** 2 / 4]
     point, lower, upper = (part.copy() for part in cells[:3])
     # Most cells may be censored, so the chain needs the sweeps of several draws.
-    ends = (part[:, own] * outputs.unit[own] for part in (lower, upper))
-    scores = draw_imputations(
-        next(ends), next(ends), csr_array(features), weight, _PROBIT_DRAW_COUNT
-    )
+    low, high = (part[:, own] * outputs.unit[own] for part in (lower, upper))
+    scores = draw_imputations(low, high, csr_array(features), weight, _PROBIT_DRAW_COUNT)
     point[:, own] = lower[:, own] = upper[:, own] = scores[-1] / outputs.unit[own]
     return cells._replace(point=point, lower=lower, upper=upper)
 
@@ -107,12 +105,12 @@ def fit_scale_model(
     group_count = row_count if groups is None else len(np.unique(groups))
     folds = make_folds(min(5, group_count), features, Y, groups, options.seed)
 
-    def make_forest(seed: int) -> BaseEstimator:
+    def make_forest(fit_index: int) -> BaseEstimator:
         return ExtraTreesRegressor(
             int(np.clip(row_count // 5, 1, _TREE_COUNT // len(folds))),
             min_samples_leaf=max(_LEAF_ROWS, row_count // _MAX_LEAF_COUNT),
             max_features=0.5,
-            random_state=seed,
+            random_state=options.get_seed(fit_index),
         )
 
     forests, sizes = [], np.empty_like(errors)

@@ -67,27 +67,26 @@ def fit_blended_mean(
     Y = (np.clip(Y, clipped.min(0), clipped.max(0)) - center) / scale
     data = TrainingSet(features[index], Y[index], row_weight if np.ptp(row_weight) > 0 else None)
 
-    def make_ridge(seed: int) -> BaseEstimator:
+    def make_ridge(fit_index: int) -> BaseEstimator:
         has_rows = min(len(train) for train, _ in folds) > 1
         return RidgeCV(np.geomspace(1e-3, 1e4, 15)) if has_rows else Ridge()
 
-    def make_forest(seed: int) -> BaseEstimator:
-        is_final = seed == (options.seed + len(folds)) % 2**31
-        tree_count = _TREE_COUNT if is_final else -(-2 * _TREE_COUNT // len(folds))
+    def make_forest(fit_index: int) -> BaseEstimator:
+        tree_count = _TREE_COUNT if fit_index == len(folds) else -(-2 * _TREE_COUNT // len(folds))
         return ExtraTreesRegressor(
             int(np.clip(row_count // 5, 1, tree_count)),
             min_samples_leaf=max(2, row_count // _MAX_LEAF_COUNT),
-            random_state=seed,
+            random_state=options.get_seed(fit_index),
         )
 
-    def make_booster(seed: int) -> BaseEstimator:
+    def make_booster(fit_index: int) -> BaseEstimator:
         return HistGradientBoostingRegressor(
             max_iter=min(_BOOSTING_ROUNDS, row_count // 3 + 1),
             max_leaf_nodes=int(np.clip(row_count**0.4, 4, 63)),
             min_samples_leaf=10,
             max_features=0.7,
             early_stopping=False,
-            random_state=seed,
+            random_state=options.get_seed(fit_index),
         )
 
     flat = data._replace(y=data.y[:, 0]) if Y.shape[1] == 1 else data

@@ -77,7 +77,7 @@ def fit_regression_model(
         if Y.shape[1] > 1 and not get_tags(estimator).target_tags.multi_output:
             learner = MultiOutputRegressor(estimator)
         data = data._replace(y=Y[:, 0] if Y.shape[1] == 1 else Y)
-        (estimator,), mean = cross_fit(lambda seed: learner, data, X, folds, options)
+        (estimator,), mean = cross_fit(lambda fit_index: learner, data, X, folds, options)
         mean, disagreement = mean.reshape(Y.shape), Y[:, :0]
 
     # 2. Fit the latent variables' locations and scales to those predictions.

@@ -327,6 +327,10 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def _get_model(self, table: Table) -> "TransportMap":
         return self._model_.select_device(self.device, table.values.shape[0])
 
+    def _move_rows(self, table: Table, codes: Array) -> Array:
+        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[1]
+        return self._get_model(table).forward(table.values, codes, is_sparse)
+
     def _make_output_table(self, moved: Array, table: Table) -> Table:
         return Table(moved, table.conditions if self.keep_conditions else {})
 
@@ -353,8 +357,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
             A cell that is NaN stays so. It is sparse if X is, and the target is mostly zeros.
         """
         table, codes = self._validate_input(X)
-        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[1]
-        moved = self._get_model(table).forward(table.values, codes, is_sparse)
+        moved = self._move_rows(table, codes)
         output = self._make_output_table(moved, table)
         return _match_sparse_type(self._write_table(output, self._layout_.has_target_labels, X), X)
 
@@ -398,8 +401,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         """
         table, codes = self._validate_input(X)
         t = _validation.check_number(t, "t")
-        is_sparse = sparse.issparse(table.values) and self._layout_.mostly_zero[1]
-        moved = self._get_model(table).forward(table.values, codes, is_sparse)
+        moved = self._move_rows(table, codes)
         between = self._make_output_table((1 - t) * table.values + t * moved, table)
         return write_array(self._layout_, between, self._layout_.has_target_labels)
 

@@ -109,7 +109,7 @@ class LatentTransform:
         if self.subspace is None:
             return 0.0
         residuals = side.compute_residuals(points, context)
-        return self.subspace.compute_value(residuals, self.subspace[1 + (side is self.target)])
+        return self.subspace.compute_value(residuals, self.subspace.get_scale(side is self.target))
 
     def add_remainder(
         self, moved: Tensor, points: Tensor, context: ConditionBatch, side: AffineTransform
@@ -118,7 +118,7 @@ class LatentTransform:
         if self.subspace is None:
             return moved
         residuals = side.compute_residuals(points, context)
-        scale = self.subspace[1 + (side is self.target)]
+        scale = self.subspace.get_scale(side is self.target)
         return moved + self.subspace.compute_gradient(residuals, scale)
 
     def to_target(self, v: Tensor, context: ConditionBatch) -> Tensor:

@@ -26,6 +26,9 @@ class Subspace(NamedTuple):
     source_scale: Tensor  # √D, as a column; 0 where the target is constant
     target_scale: Tensor  # 1/√D, or 0 there too
 
+    def get_scale(self, is_target: bool) -> Tensor:
+        return self.target_scale if is_target else self.source_scale
+
     def compute_remainder(self, residuals: Tensor, scale: Tensor) -> Tensor:
         """Return u − WWᵀu, for the side whose `scale` this is."""
         points = scale * residuals

@@ -107,9 +107,10 @@ def compute_pooled_std(*samples: Sample) -> Array:
 
 def scale_sample(sample: Sample, unit: Array, bulk: Array | None = None) -> MetricSpaceSample:
     """Divide each column by its `unit`, and compress any values beyond the limits `bulk`."""
-    knots = {j: [Knots.from_slope(scale)] for j, scale in enumerate(unit)}
-    values = sample.values / unit if (unit != 1).any() else sample.values
-    knots = {} if values is sample.values else knots
+    values, knots = sample.values, dict[int, list[Knots]]()
+    if (unit != 1).any():
+        values = values / unit
+        knots = {j: [Knots.from_slope(scale)] for j, scale in enumerate(unit)}
     for j in [] if bulk is None else np.flatnonzero(np.isfinite(bulk).any(0)).tolist():
         column = sample.values[:, j].astype(np.float64)
         knots[j] = [make_tail_knots(column, bulk[:, j], unit[j])]  # type: ignore[index]

@@ -112,7 +112,7 @@ def _find_barycenter(
         groups = list[object](range(len(centers)))
 
     def fit_onto(
-        guess: Array, step_count_fraction: float, start: WarmStartState | None
+        guess: Array, step_count_fraction: float, start: WarmStartState | None, rows: Sample = bulk
     ) -> MapTrainingResult:
         sample = pooled._replace(values=guess, conditions=0 * pooled.conditions)
         target = TargetSample(sample, list(range(len(layout.positions))), groups)
@@ -120,7 +120,7 @@ def _find_barycenter(
         # The guess keeps the source's order. Holding out the same rows on both sides cancels most
         # of the validation loss's noise.
         return learn_sample_map(
-            source if step_count_fraction == 1 else bulk,
+            rows,
             target,
             [supports, estimate_supports(sample, layout.label_columns)],
             layout,
@@ -143,7 +143,7 @@ def _find_barycenter(
             guess = training_result.model.forward(pooled.values, codes)
         # A round may end before its network beats the affine map. The next goes on with it.
         guess, start = _compute_mean_preimage(training_result, guess, pooled), training_result.start
-    return fit_onto(guess, 1, start)
+    return fit_onto(guess, 1, start, source)
 
 
 def _compute_mean_preimage(

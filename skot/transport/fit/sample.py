@@ -70,9 +70,9 @@ def learn_sample_map(
     if settings.metric != "rank":
         own, other = find_outliers(samples, layout)
         bulk = own.compute_bulk_limits(source.values) if own.clusters else None
-        is_far[0], (samples[1], is_far[1]) = (
-            own.is_far,
-            drop_outliers(samples[1], other, layout, "the target that have no counterpart in X"),
+        is_far[0] = own.is_far
+        samples[1], is_far[1] = drop_outliers(
+            samples[1], other, layout, "the target that have no counterpart in X"
         )
         if samples[1] is not target.sample:
             supports = [supports[0], estimate_supports(samples[1], layout.label_columns)]
@@ -110,8 +110,9 @@ def learn_sample_map(
     else:
         working = [metrics.scale_sample(pair.source, unit, bulk)]
         working.append(metrics.scale_sample(pair.target, unit))
-    parts = map(PreprocessedSample, (pair.source, pair.target), working, supports)
-    return learn_map(pairs, next(parts), next(parts), settings, start)
+    source_part = PreprocessedSample(pair.source, working[0], supports[0])
+    target_part = PreprocessedSample(pair.target, working[1], supports[1])
+    return learn_map(pairs, source_part, target_part, settings, start)
 
 
 def finish_sample_map(
