@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -83,58 +82,6 @@ def compute_triangular_factor(X: Array, weight: Array, center: Array | float = 0
         block = (X[rows] - center) * np.sqrt(weight[rows, None])
         factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
     return factor
-
-
-def find_distinct_rows(weight: Array, *tables: Array) -> tuple[Array, Array]:
-    """Index and total weight of each distinct row of positive weight, in a canonical order.
-
-    Stochastic training on these rows treats a weight as so many repeats, and ignores the
-    order of the input. The order survives shifting or rescaling a column.
-    """
-    tables = tuple(table for table in tables if table.size)
-    index, is_new = _sort_by_projection(weight > 0, tables)
-    tied = np.flatnonzero(~is_new)
-    for rows in iter_row_slices(len(tied), sum(table.shape[1] for table in tables)):
-        at = tied[rows]
-        is_new[at] = np.any([(t[index[at]] != t[index[at - 1]]).any(1) for t in tables], 0)
-    if is_new.all():
-        return index, weight[index]
-    starts = np.flatnonzero(is_new)
-    return index[starts], np.add.reduceat(weight[index], starts)
-
-
-def _sort_by_projection(is_kept: Array, tables: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Sort rows by a fixed generic projection: equal rows, and almost surely no others, tie.
-
-    Returns their indices, and whether each one's projection exceeds the previous one's.
-    """
-    key, rng = np.zeros(len(is_kept)), np.random.default_rng(0)
-    for table in tables:
-        table = (
-            table if is_kept.all() else np.where(is_kept[:, None], table, table[is_kept.argmax()])
-        )
-        low, high = table.min(0).astype(np.float64), table.max(0)
-        direction = rng.uniform(1, 2, len(low)) / np.where(high > low, high - low, 1)
-        for rows in iter_row_slices(len(table), 8 * len(low)):
-            # Unlike BLAS, einsum rounds a row in the same way wherever it stands.
-            key[rows] += np.einsum("ij,j->i", np.subtract(table[rows], low, order="C"), direction)
-    key[~is_kept] = np.inf
-    index = key.argsort()[: np.count_nonzero(is_kept)]
-    key.sort()
-    return index, np.r_[True, key[1 : len(index)] != key[: len(index) - 1]]
-
-
-def find_common_divisor(weight: Array, max_multiple: int = 50_000) -> float | None:
-    """Return the weight of one observation, if the positive weights are multiples of one."""
-    ratios = weight / weight.min()
-    smallest = np.unique(ratios)[:20]
-    multiple = math.lcm(
-        *(Fraction(r).limit_denominator(max_multiple).denominator for r in smallest)
-    )
-    if multiple > max_multiple:
-        return None
-    counts = multiple * ratios
-    return weight.min() / multiple if np.allclose(counts, np.round(counts), 1e-9, 0) else None
 
 
 def find_mostly_constant_columns(X: Array, weight: Array) -> Array:

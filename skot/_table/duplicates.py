@@ -7,7 +7,8 @@ rows of ordinary weight, which count in the sample's size and can be held out on
 
 import numpy as np
 
-from skot._arrays import Array, find_common_divisor, find_distinct_rows
+from skot._arrays import Array
+from skot._table.equal_rows import find_common_divisor, find_distinct_rows, has_chance_duplicates
 from skot._table.sample import Sample, renumber_groups
 
 _HEAVY_WEIGHT = 30  # times the median weight; ordinary importance weights seldom reach it
@@ -47,7 +48,7 @@ def find_canonical_rows(sample: Sample, by_rank: bool = False) -> tuple[Array, A
 
 def _count_copies(values: Array, index: Array, weight: Array) -> Array:
     """How many rows each distinct row stands for."""
-    unit = find_common_divisor(weight) if _has_chance_duplicates(values, index) else None
+    unit = find_common_divisor(weight) if has_chance_duplicates(index, values) else None
     if unit is not None:
         counts = weight / unit
     else:
@@ -58,10 +59,3 @@ def _count_copies(values: Array, index: Array, weight: Array) -> Array:
         counts = np.where(is_heavy, weight * light.sum() / (light @ light), 1)
     excess = max(1, counts.sum() / max(_MAX_COPIES, 2 * len(weight)))
     return np.maximum(np.round(counts / excess), 1).astype(int)
-
-
-def _has_chance_duplicates(values: Array, index: Array) -> bool:
-    """Whether independent rows would often be equal: in one column, or in tied ones."""
-    if values.shape[1] == 1:
-        return True
-    return all(len(np.unique(column[index])) <= max(2, len(index) / 2) for column in values.T)

@@ -33,6 +33,8 @@ class Loss(ABC):
     is_classification: ClassVar[bool] = False
     degree: ClassVar[int] = 1  # scaling the targets of a regression scales its loss by this power
     is_quadratic: ClassVar[bool] = False  # ridge then solves the linear problem at epsilon = 0
+    linear_learning_rate: ClassVar[float]  # of Adam, for one feature
+    min_epoch_count: ClassVar[int]  # of a network, unless those take many steps
 
     @abstractmethod
     def count_linear_outputs(self, n_outputs: int) -> int:
@@ -62,6 +64,22 @@ class Loss(ABC):
         outputs = self.compute_null_outputs(y, weight, n_outputs)
         null = self.compute_values(np.broadcast_to(outputs, (len(y), len(outputs))), y)
         return null, null + _MAX_EXCESS_LOSS * self._compute_loss_scale(null, weight)
+
+    def cap_outputs(self, outputs: Array, y: Array, caps: Array) -> Array:
+        """Return outputs under which no row affects `compute_score` beyond its entry of `caps`."""
+        return outputs
+
+    def fit_target_scaling(self, y: Array, weight: Array, centered: bool) -> tuple[Array, Array]:
+        """Return the offset and the unit of a network's outputs."""
+        return np.zeros(1), np.ones(1)
+
+    def scale_targets(self, y: Array, offset: Array, unit: Array) -> Array:
+        """Return the targets of outputs from which that offset and unit are removed."""
+        return y
+
+    def compute_graded_values(self, outputs: Array, y: Array) -> Array:
+        """Return an increasing function of each row's loss that has no flat parts."""
+        return self.compute_values(outputs, y)
 
     def compute_shift_loss(self, mean_square: float) -> float:
         """Return the loss that errors of this `mean_square` in the outputs can add."""
@@ -98,6 +116,8 @@ class Loss(ABC):
 class RegressionLoss(Loss):
     """A function of the residual. Each output has its own adversary."""
 
+    linear_learning_rate, min_epoch_count = 0.15, 70
+
     @abstractmethod
     def compute_residual_losses(self, residual: ArrayOrTensor) -> ArrayOrTensor:
         """Return the loss of each entry of y − prediction."""
@@ -113,6 +133,17 @@ class RegressionLoss(Loss):
 
     def compute_values(self, outputs: Array, y: Array) -> Array:
         return self.compute_residual_losses(y.reshape(outputs.shape) - outputs).mean(1)
+
+    def cap_outputs(self, outputs: Array, y: Array, caps: Array) -> Array:
+        factor = np.minimum(caps / np.maximum(self.compute_values(outputs, y), 1e-300), 1)
+        return y + (outputs - y) * factor[:, None] ** (1 / self.degree)
+
+    def fit_target_scaling(self, y: Array, weight: Array, centered: bool) -> tuple[Array, Array]:
+        offset = compute_column_means(y, weight) if centered else np.zeros(y.shape[1])
+        return offset, np.sqrt(weight @ (y - offset) ** 2)
+
+    def scale_targets(self, y: Array, offset: Array, unit: Array) -> Array:
+        return (y - offset) / unit
 
     def compute_score(self, outputs: Array, y: Array, weight: Array) -> float:
         """Return the fraction of the null model's loss that is explained: R², or D².
@@ -197,6 +228,7 @@ class LogLoss(Loss):
     """Cross-entropy. The target holds class indices, and a single output is a log-odds."""
 
     is_classification = True
+    linear_learning_rate, min_epoch_count = 0.6, 20  # a classifier overfits sooner
 
     def count_linear_outputs(self, n_outputs: int) -> int:
         return 1 if n_outputs == 2 else n_outputs
@@ -208,7 +240,10 @@ class LogLoss(Loss):
         return y
 
     def compute_values(self, outputs: Array, y: Array) -> Array:
-        return np.logaddexp(0, compute_wrong_class_log_odds(outputs, y))
+        return np.logaddexp(0, self.compute_graded_values(outputs, y))
+
+    def compute_graded_values(self, outputs: Array, y: Array) -> Array:
+        return compute_wrong_class_log_odds(outputs, y)
 
     def compute_null_outputs(self, y: Array, weight: Array, n_outputs: int) -> Array:
         logits = np.log(np.maximum(np.bincount(y, weight, n_outputs), 1e-20))

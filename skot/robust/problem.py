@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from skot._arrays import Array, Matrix, find_distinct_rows
+from skot._arrays import Array, Matrix
+from skot._table.equal_rows import find_distinct_rows
 from skot.robust.cost import Cost
 from skot.robust.losses import Loss
 

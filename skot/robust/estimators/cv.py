@@ -125,19 +125,14 @@ class LimitSearch(RobustEstimator):
         """Return the folds, and for an automatic search the cap on each row's loss."""
         if self.cv is None and isinstance(self.rhos, str):
             positive, rows = problem.drop_zero_weights(), np.flatnonzero(problem.weight)
-            features = LinearSolver(positive).features
-            folds = []
-            for train, test, fraction in ValidationUnits.from_features(
-                features, positive
-            ).make_folds():
-                folds.append(
-                    Fold(rows[train], rows[test], np.bincount(rows, fraction, len(problem.y)))
-                )
+            folds = [
+                Fold(rows[train], rows[test], np.bincount(rows, fraction, len(problem.y)))
+                for train, test, fraction in ValidationUnits.from_problem(positive).make_folds()
+            ]
             weight = problem.weight / problem.weight.sum()
             if len(folds) > 1:
-                return folds, problem.loss.compute_loss_caps(problem.y, weight, problem.n_outputs)[
-                    1
-                ]
+                _, caps = problem.loss.compute_loss_caps(problem.y, weight, problem.n_outputs)
+                return folds, caps
         splitter = check_cv(self.cv, problem.y, classifier=is_classifier(self))
         indices = np.arange(len(problem.y))  # indexing converts boolean masks
         splits = splitter.split(*indexable(X, y, groups))

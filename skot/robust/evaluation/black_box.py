@@ -11,7 +11,6 @@ import numpy as np
 
 from skot._arrays import Array, map_rows, to_dense
 from skot.robust.evaluation.directional_attack import normalize_rows
-from skot.robust.losses import compute_wrong_class_log_odds
 from skot.robust.problem import RobustProblem
 
 _ROUND_COUNT = 3  # the later rounds take differences around the best point so far
@@ -54,8 +53,7 @@ class BlackBoxObjective:
                 :, self.outputs
             ]
             targets = np.tile(y, len(points) // len(y))
-            is_log_odds = is_graded and self.loss.is_classification
-            compute = compute_wrong_class_log_odds if is_log_odds else self.loss.compute_values
+            compute = self.loss.compute_graded_values if is_graded else self.loss.compute_values
             return compute(outputs, targets).reshape(-1, len(y))
 
         return map_rows(evaluate_part, count, X.size, min_size=1).T

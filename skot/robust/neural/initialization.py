@@ -86,10 +86,7 @@ def _fit_scaling(
         scale = np.ones_like(variance)
     if not training.linear:
         scale *= np.sqrt(np.mean(variance / scale**2) or 1)
-    if problem.loss.is_classification:
-        return Scaling(center, scale, np.zeros(1), np.ones(1))
-    level = compute_column_means(y, weight) if centered else np.zeros(y.shape[1])
-    return Scaling(center, scale, level, np.sqrt(weight @ (y - level) ** 2))
+    return Scaling(center, scale, *problem.loss.fit_target_scaling(y, weight, centered))
 
 
 def _adapt_scaling(module: nn.Module, problem: RobustProblem, scaling: Scaling) -> Scaling:

@@ -53,11 +53,7 @@ def train_network(
         scaling, module = initialize_module(problem, effective_limits.rho, training, start, rng)
         dtype = torch.float64 if training.linear and device.type == "cpu" else torch.float32
         like = torch.empty(0, device=device, dtype=dtype)
-        y = (
-            problem.y
-            if problem.loss.is_classification
-            else (problem.y - scaling.level) / scaling.unit
-        )
+        y = problem.loss.scale_targets(problem.y, scaling.level, scaling.unit)
         inputs = (problem.X - scaling.center) / scaling.scale
         task = PerturbedLoss.from_arrays(
             (module.double() if dtype == torch.float64 else module.float()).to(device),
@@ -113,19 +109,12 @@ def _choose_training_defaults(
         )
         # Each of these is a number of passes over the rows, and the most steps that it may take.
         n_steps = max(min(100 + 2 * row_count, 800), min(20 * epoch, 20_000))
-        if (
-            not problem.loss.is_classification
-        ):  # still underfitted by then, where a classifier overfits
-            n_steps = max(n_steps, min(70 * epoch, 2500))
+        n_steps = max(n_steps, min(problem.loss.min_epoch_count * epoch, 2500))
         return int(n_steps), batch_size, rate
     n_steps = int(
         min(120 + row_count / 2 + 5 * min(feature_count, row_count), 600 + 2 * feature_count, 3000)
     )
-    return (
-        n_steps,
-        batch_size,
-        (0.6 if problem.loss.is_classification else 0.15) / feature_count**0.25,
-    )
+    return n_steps, batch_size, problem.loss.linear_learning_rate / feature_count**0.25
 
 
 def _run_adversarial_training(

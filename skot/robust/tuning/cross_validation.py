@@ -61,7 +61,7 @@ def select_rho_by_cross_validation(
 ) -> RhoSelection:
     problem, features = solver.problem, solver.features
     variances = compute_spectrum(features).variances if solver.has_gram else features.variances
-    units = ValidationUnits.from_features(features, problem)
+    units = ValidationUnits.from_problem(problem)
     weight = units.compute_validation_weights(features.weight)
     null, caps = problem.loss.compute_loss_caps(problem.y, weight, problem.n_outputs)
     null_loss = float(weight @ null)

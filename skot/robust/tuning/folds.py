@@ -10,14 +10,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from skot._arrays import Array, Matrix, find_common_divisor, iter_row_slices, to_dense
-from skot.robust.linear.features import Features
+from skot._arrays import Array
+from skot._table.equal_rows import find_common_divisor, has_chance_duplicates, sort_equal_rows
 from skot.robust.problem import RobustProblem
 
 FOLD_COUNT = 5
-_KEY_TOLERANCE = 1e-11  # equal rows' projections differ by rounding alone
-_COLLISION_SAMPLE_SIZE = 2000
-_MIN_COLLISION_COUNT = 0.1  # expected copies of a row by chance, from which rows count as discrete
 _MAX_WEIGHT_RATIO = 10  # to the mean weight in a validation loss, so that no row dominates it
 
 
@@ -52,29 +49,22 @@ class ValidationUnits:
     unit_weight: Array  # of each group; the weights of all units sum to 1
 
     @classmethod
-    def from_features(cls, features: Features, problem: RobustProblem) -> Self:
-        mean, square = features.moments
-        variance, rng = square - mean**2, np.random.default_rng(0)
-        scale = np.sqrt(np.where(variance > 1e-13 * square, variance, np.inf))
-        key = features.columns @ (rng.standard_normal(len(scale)) / scale)
-        stratum, y = problem.loss.get_strata(problem.y), problem.y.reshape(len(key), -1)
-        y = y - y.min(0)
-        key += y / np.maximum(y.max(0), 1e-300) @ rng.uniform(1, 2, y.shape[1])
-        order = np.argsort(key)
-        if stratum.any():
-            order = order[np.argsort(stratum[order], kind="stable")]
-        is_new = np.r_[
-            True, (np.diff(key[order]) > _KEY_TOLERANCE) | (np.diff(stratum[order]) != 0)
-        ]
-        group, first = np.empty(len(key), int), order[is_new]
+    def from_problem(cls, problem: RobustProblem) -> Self:
+        """The weights of `problem` must be positive."""
+        stratum, y = problem.loss.get_strata(problem.y), problem.y.reshape(len(problem.y), -1)
+        order, is_new = sort_equal_rows(problem.weight > 0, problem.X, y)
+        if stratum.any():  # equal rows have one stratum, so they stay adjacent
+            by_stratum = np.argsort(stratum[order], kind="stable")
+            order, is_new = order[by_stratum], is_new[by_stratum]
+        group, first = np.empty(len(y), int), order[is_new]
         group[order] = np.cumsum(is_new) - 1
 
-        weight, count = np.bincount(group, features.weight), np.ones(len(first), int)
-        if np.ptp(weight) > 0 or len(first) < len(key):
-            rows = first[:: -(-len(first) // _COLLISION_SAMPLE_SIZE)]
-            if _has_collisions([problem.X[rows], y[rows]], len(first)):
-                unit = find_common_divisor(features.weight) or features.weight.mean()
-                count = np.maximum(np.round(weight / unit), 1).astype(int)
+        row_weight = problem.weight / problem.weight.sum()
+        weight, count = np.bincount(group, row_weight), np.ones(len(first), int)
+        has_repeats = np.ptp(weight) > 0 or len(first) < len(y)
+        if has_repeats and has_chance_duplicates(first, problem.X, y):
+            unit = find_common_divisor(row_weight) or row_weight.mean()
+            count = np.maximum(np.round(weight / unit), 1).astype(int)
         return cls(group, count, stratum[first], weight / count)
 
     def compute_validation_weights(self, weight: Array) -> Array:
@@ -95,18 +85,3 @@ class ValidationUnits:
             if fraction.any():
                 folds.append(Fold(np.flatnonzero(fraction < 1), np.flatnonzero(fraction), fraction))
         return folds
-
-
-def _has_collisions(tables: list[Matrix], distinct_count: int) -> bool:
-    """Return whether independent columns with these values would often give equal rows."""
-    expected_count = float(distinct_count)
-    for table in tables:
-        for columns in iter_row_slices(table.shape[1], table.shape[0]):
-            for column in to_dense(table[:, columns]).T:
-                counts = np.unique_counts(column).counts
-                expected_count *= int(counts @ (counts - 1)) / max(
-                    len(column) * (len(column) - 1), 1
-                )
-                if expected_count < _MIN_COLLISION_COUNT:
-                    return False
-    return True

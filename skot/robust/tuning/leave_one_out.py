@@ -46,7 +46,7 @@ def select_rho_by_leave_one_out(
     coefs = inverse[:, :, None] * correlation[:, None]  # (components, strengths, outputs)
     flat_coefs = coefs.reshape(len(coefs), -1)
 
-    units = ValidationUnits.from_features(features, problem)
+    units = ValidationUnits.from_problem(problem)
     left_out, validation_weight = (
         units.unit_weight[units.group],
         units.compute_validation_weights(weight),

@@ -137,9 +137,7 @@ def compute_default_scores(
     for outputs in np.split(
         np.asfortranarray(stacked.compute_outputs(validation.X)), len(fits), axis=1
     ):
-        if caps is not None and not loss.is_classification:  # accuracy is bounded already
-            losses = np.maximum(loss.compute_values(outputs, y), 1e-300)
-            factor = np.minimum(caps[rows] / losses, 1) ** (1 / loss.degree)
-            outputs = y + (outputs - y) * factor[:, None]
+        if caps is not None:
+            outputs = loss.cap_outputs(outputs, y, caps[rows])
         scores.append(loss.compute_score(outputs, y, weight / weight.sum()))
     return scores

@@ -10,9 +10,10 @@ import numpy as np
 from scipy.stats import iqr
 
 from skot import _gaussian
-from skot._arrays import Array, compute_column_means, find_distinct_rows
+from skot._arrays import Array, compute_column_means
 from skot._gaussian import Covariances
 from skot._outliers import find_outlier_rows
+from skot._table.equal_rows import find_distinct_rows
 from skot.robust.cost import LowRankCostFactor
 from skot.robust.linear.features import compute_gram
 

@@ -13,7 +13,8 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import euclidean_distances, pairwise_distances_argmin
 
-from skot._arrays import Array, find_distinct_rows, to_dense
+from skot._arrays import Array, to_dense
+from skot._table.equal_rows import find_distinct_rows
 from skot._table.sample import Sample, group_row_indices
 from skot.transport.conditions.encoder import Encoder
 from skot.transport.conditions.pairing import Pair

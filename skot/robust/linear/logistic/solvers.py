@@ -1,15 +1,12 @@
-"""From labels and limits to coefficients: find a start, then descend.
-
-The risk has a cone's apex at zero slopes, which no step may approach. So a descent starts below
-the null model's risk, unless that model is the optimum.
-"""
+"""From labels and limits to coefficients: find a start, then descend."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import expit, softmax, softplus
+from scipy.special import expit, softmax
 
 from skot._arrays import Array, compute_norm
 from skot._validation import resolve_auto
@@ -23,10 +20,10 @@ from skot.robust.linear.logistic import multiclass
 from skot.robust.linear.logistic.unpenalized import fit_unpenalized_logistic
 from skot.robust.linear.scalar.newton import ScalarInitialPoint, ScalarNewtonSolver
 from skot.robust.linear.solution import Solution, StoppingCriterion
+from skot.robust.linear.start import NullModel, find_start
 
 _GAP_FLOOR = 1e-13  # of the null model's risk: separable classes have no relative gap to reach
 _PLAIN_FLOOR = 1e-7  # the same with no adversary, where their risk falls to zero without end
-_ROUNDING = 1e-9
 _NO_LIMITS = Limits(0.0, 0.0)
 
 
@@ -119,46 +116,31 @@ class LogisticSolver:
                 design, sign, null.coef if start is None else start.coef[0], criterion
             )
 
-        adversary = LogisticAdversary(design.weight, limits)
-        if start is not None and compute_norm(start.coef[0, :k]) > 0:
-            multiplier = start.multiplier if 0 < start.multiplier < np.inf else None
-            descent = ScalarNewtonSolver(
-                design, sign, adversary, ScalarInitialPoint(start.coef[0], multiplier)
-            )
-            if descent.compute_risk() < null.risk * (1 - _ROUNDING):
-                return descent.run(criterion, stopping.certify)
-
-        # The null model is optimal when the adversary's gain outweighs every feature.
-        p, weight = expit(sign * logits[0]), design.weight
-        negative_gradient = -(weight * sign * p) @ design.Z
-        negative_gradient[k:] = 0
-        gain, curvature = compute_max_gain(p, weight, limits), float(weight @ (p * (1 - p)))
-        if (
-            compute_norm(negative_gradient) <= gain * (1 + _ROUNDING) + 1e-300
-            or null.risk <= _PLAIN_FLOOR
-        ):
+        if null.risk <= _PLAIN_FLOOR:
             return null
+        weight, adversary = design.weight, LogisticAdversary(design.weight, limits)
+        p = expit(sign * logits[0])
+        descent, gain = -(weight * sign * p) @ design.Z, compute_max_gain(p, weight, limits)
+        descent[k:] = 0
+        warm = null.coef if start is None else start.coef[0]
+        multiplier = start.multiplier if start and 0 < start.multiplier < np.inf else None
 
-        # Otherwise follow ridge's direction if it descends, and else the negative gradient.
-        direction = design.precondition(
-            negative_gradient, curvature, limits.rho / 4 + gain * curvature
-        )
-        if negative_gradient @ direction - gain * compute_norm(direction[:k]) < 0.1 * (
-            negative_gradient @ direction
-        ):
-            direction = negative_gradient
-        change, size = design.Z @ direction, compute_norm(direction[:k])
-        curvature_term = (
-            math.sqrt(weight @ (p * (1 - p) * change**2)) + math.sqrt(limits.rho) * size / 2
-        ) ** 2
-        length = (negative_gradient @ direction - gain * size) / curvature_term
-        max_risk = (weight @ softplus(sign * logits[0])) * (1 + _ROUNDING)
-        while (
-            weight @ softplus(sign * (logits[0] + length * change)) > max_risk and length > 1e-100
-        ):
-            length /= 4  # rare classes and outliers have more curvature than the initial estimate
-        first = ScalarInitialPoint(null.coef + length * direction)
-        return ScalarNewtonSolver(design, sign, adversary, first).run(criterion, stopping.certify)
+        def iter_guesses() -> Iterator[Array]:
+            """Yield any warm start, and a ridge fit to the null model's errors."""
+            yield warm
+            curvature = float(weight @ (p * (1 - p)))
+            step = design.precondition(descent, curvature, limits.rho / 4 + gain * curvature)
+            if descent @ step > gain * compute_norm(step[:k]):  # or else it does not descend
+                yield null.coef + step
+
+        def evaluate(coef: Array) -> tuple[ScalarNewtonSolver, float]:
+            point = ScalarInitialPoint(coef, multiplier if coef is warm else None)
+            solver = ScalarNewtonSolver(design, sign, adversary, point)
+            return solver, solver.compute_risk()
+
+        apex = NullModel(null.coef, null.risk, descent, lambda: gain, curvature=1 / 4)
+        solver = find_start(design, limits.rho, apex, iter_guesses(), evaluate)
+        return null if solver is None else solver.run(criterion, stopping.certify)
 
     def _solve_multiclass(
         self,

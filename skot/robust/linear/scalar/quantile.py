@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.optimize import linprog
 
-from skot._arrays import Array, Matrix, compute_norm, compute_weighted_quantile, to_dense
+from skot._arrays import Array, Matrix, compute_weighted_quantile, to_dense
 from skot._validation import resolve_auto
 from skot.robust.adversaries.pinball import PinballAdversary
 from skot.robust.adversaries.shifts import compute_max_gain
@@ -16,11 +17,10 @@ from skot.robust.linear.design import Design
 from skot.robust.linear.scalar.newton import ScalarInitialPoint, ScalarNewtonSolver
 from skot.robust.linear.scalar.working_set import solve_on_active_rows
 from skot.robust.linear.solution import Solution, StoppingCriterion
+from skot.robust.linear.start import NullModel, find_start
 from skot.robust.losses import PinballLoss
 
 _GAP_FLOOR = 1e-13  # of the null model's risk
-_ROUNDING = 1e-9
-
 _MAX_START_RESIDUAL = 4  # mean absolute residuals, so that outliers do not determine the start
 
 
@@ -54,29 +54,22 @@ class QuantileSolver:
         null_coef, residual = np.r_[np.zeros(k), level], y - free @ level
         null = Solution(null_coef, float(weight @ adversary.compute_losses(residual)), 0.0, 0.0)
 
-        # The null model is optimal when the adversary's gain outweighs every feature.
-        lower, upper = adversary.slope_range
-        gain = compute_max_gain(
-            p, weight, limits, math.sqrt(abs(weight @ ((p - lower) * (upper - p))))
-        )
-        negative_gradient = weight * p @ design.Z
-        negative_gradient[k:] = 0
-        if compute_norm(negative_gradient) <= gain * (1 + _ROUNDING) or null.risk <= _GAP_FLOOR * (
-            weight @ np.abs(y)
-        ):
+        if null.risk <= _GAP_FLOOR * (weight @ np.abs(y)):
             return null
 
-        # The risk has a cone's apex at zero coefficients, so start from below the null model's.
-        candidates = self._iter_starts(y, limits.rho, null_coef, residual, negative_gradient, start)
-        for coef in candidates:
+        def evaluate(coef: Array) -> tuple[ScalarNewtonSolver, float]:
             solver = ScalarNewtonSolver(design, -1.0, adversary, ScalarInitialPoint(coef), y)
-            if solver.compute_risk() < null.risk * (1 - _ROUNDING):
-                break
-        else:  # with tied targets, the null model's subgradient need not be the steepest
-            coef = next(
-                self._iter_starts(y, limits.rho, null_coef, residual, negative_gradient, None)
-            )
-            solver = ScalarNewtonSolver(design, -1.0, adversary, ScalarInitialPoint(coef), y)
+            return solver, solver.compute_risk()
+
+        lower, upper = adversary.slope_range
+        noise_coef = math.sqrt(abs(weight @ ((p - lower) * (upper - p))))
+        compute_gain = partial(compute_max_gain, p, weight, limits, noise_coef)
+        descent, spread = weight * p @ design.Z, float(weight @ np.abs(residual))
+        descent[k:] = 0
+        apex = NullModel(null_coef, null.risk, descent, compute_gain, curvature=0.1 / spread)
+        guesses = self._iter_guesses(y, limits.rho, residual, start)
+        if (solver := find_start(design, limits.rho, apex, guesses, evaluate)) is None:
+            return null
         criterion = StoppingCriterion(
             resolve_auto(self.stopping.tol, design.defaults.binary_tol),
             _GAP_FLOOR * null.risk,
@@ -93,35 +86,21 @@ class QuantileSolver:
             converged=gap <= criterion.compute_gap_tolerance(null.risk),
         )
 
-    def _iter_starts(
-        self,
-        y: Array,
-        rho: float,
-        null_coef: Array,
-        residual: Array,
-        negative_gradient: Array,
-        start: Array | None,
+    def _iter_guesses(
+        self, y: Array, rho: float, residual: Array, start: Array | None
     ) -> Iterator[Array]:
-        """Yield any warm start, a ridge fit, and ever shorter steps along the negative gradient."""
+        """Yield any warm start, and a ridge fit to the null model's `residual`."""
         design, weight, k = self.design, self.design.weight, self.design.movable_count
-        if start is not None and start[:k].any():
+        if start is not None:
             yield start
         spread = float(weight @ np.abs(residual))
         clipped = np.clip(residual, -_MAX_START_RESIDUAL * spread, _MAX_START_RESIDUAL * spread)
         correlation = weight * (clipped - weight @ clipped) @ design.Z
         correlation[k:] = 0
         coef = design.precondition(correlation, 1.0, rho)
-        if coef[:k].any():
-            coef[k:] += _fit_null_model(
-                to_dense(design.Z[:, k:]), y - design.Z @ coef, weight, self.loss.quantile
-            )[0]
-            yield coef
-        change = design.Z @ negative_gradient
-        length = spread / math.sqrt(
-            weight @ change**2 + rho * negative_gradient @ negative_gradient
-        )
-        for step in length / 4.0 ** np.arange(12):
-            yield null_coef + step * negative_gradient
+        free, unexplained = to_dense(design.Z[:, k:]), y - design.Z @ coef
+        coef[k:] += _fit_null_model(free, unexplained, weight, self.loss.quantile)[0]
+        yield coef
 
 
 def _fit_null_model(free: Array, y: Array, weight: Array, quantile: float) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Where an iteration starts. F has a cone's apex at zero slopes, which no step may approach."""
+"""Where an iteration under the squared error starts."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from skot.robust.linear.design import Design
 from skot.robust.linear.factorization import make_cholesky_solver
 from skot.robust.linear.gram_design import GramDesign
 from skot.robust.linear.solution import Solution
+from skot.robust.linear.start import NullModel, find_start
 
-_ROUNDING = 1e-9  # relative differences below this may be noise from the Gram matrix
 _EXACT_FIT = 1e-28  # of the variance: residuals of 1e-14 are rounding
 _N_SECANTS = 8  # superlinear steps reach float64's precision within these
 
@@ -21,54 +21,41 @@ _MIN_ROWS_PER_COLUMN = 100  # with fewer, one more factorization is not negligib
 _GRAM_RESOLUTION = 1e-6  # of the variance; a smaller error cancels away in the Gram matrix's terms
 
 
-class NullModel(NamedTuple):
-    """The least-squares fit on the free columns alone."""
-
-    coef: Array
-    risk: float
-    correlation: Array  # of its residuals with the columns: the direction of steepest descent
-
-
 class LeastSquaresInitialPoint(NamedTuple):
     coef: Array
     residual: Array
 
 
-def find_start_below_null_model(
-    design: Design, y: Array, limits: Limits, null: NullModel, guess: Array
+def find_least_squares_start(
+    design: Design, y: Array, limits: Limits, level: Array, correlation: Array, guess: Array
 ) -> LeastSquaresInitialPoint | Solution:
-    """A point whose risk is below the null model's, or that model if it is the optimum."""
+    """Return a point below the null model's risk, or that model if it is the optimum.
+
+    That model has the coefficients `level`, and its residuals this `correlation` with the columns.
+    """
     Z, weight, k = design.Z, design.weight, design.movable_count
-    residual = y - Z @ guess
-    if _is_risk_below(
-        null.risk * (1 - _ROUNDING), compute_norm(guess[:k]), residual, weight, limits
-    ):
-        return LeastSquaresInitialPoint(guess, residual)
-
-    # The null model is optimal when the adversary's gain outweighs every feature.
-    residual = y - Z[:, k:] @ null.coef[k:]
-    gain = weight * residual @ compute_worst_shifts(residual, weight, limits)[0]
-    gradient_norm = compute_norm(null.correlation)
-    if gradient_norm <= gain * (1 + _ROUNDING) or null.risk <= _EXACT_FIT * (weight * y @ y):
-        return Solution(null.coef, weight @ residual**2, 0.0, 0.0)
-
-    # Otherwise descend, as far as minimises a quadratic that lies above F along this ray.
-    change = Z @ null.correlation
-    curvature = (np.sqrt(weight @ change**2) / gradient_norm + np.sqrt(limits.rho)) ** 2
-    length = (gradient_norm - gain) / curvature / gradient_norm
-    return LeastSquaresInitialPoint(
-        null.coef + length * null.correlation, residual - length * change
+    null_residual = y - Z[:, k:] @ level[k:]
+    weighted = weight * null_residual
+    null = NullModel(
+        level,
+        weighted @ null_residual,
+        2 * correlation,
+        lambda: 2 * weighted @ compute_worst_shifts(null_residual, weight, limits)[0],
+        curvature=2.0,
     )
 
+    def evaluate(coef: Array) -> tuple[LeastSquaresInitialPoint, float]:
+        residual, s = y - Z @ coef, compute_norm(coef[:k])
+        # The Cauchy–Schwarz bound is cheaper than the risk, and usually low enough.
+        mse, rms_shift = weight * residual @ residual, min(limits.epsilon, np.sqrt(limits.rho))
+        risk = mse + limits.rho * s * s + 2 * s * rms_shift * np.sqrt(mse)
+        if risk > 0.99 * null.risk:
+            risk = compute_risk_and_multiplier(residual, s, weight, limits)[0]
+        return LeastSquaresInitialPoint(coef, residual), risk
 
-def _is_risk_below(level: float, s: float, residual: Array, weight: Array, limits: Limits) -> bool:
-    """Whether the risk is below `level`. Cauchy–Schwarz usually decides it cheaply."""
-    if s == 0:
-        return False
-    mse = weight * residual @ residual
-    rms_shift = min(limits.epsilon, np.sqrt(limits.rho))
-    upper = mse + limits.rho * s * s + 2 * s * rms_shift * np.sqrt(mse)
-    return upper < level or compute_risk_and_multiplier(residual, s, weight, limits)[0] < level
+    is_exact_fit = null.risk <= _EXACT_FIT * (weight * y @ y)
+    start = None if is_exact_fit else find_start(design, limits.rho, null, [guess], evaluate)
+    return start or Solution(level, null.risk, 0.0, 0.0)
 
 
 def choose_ridge_start(
@@ -105,7 +92,7 @@ def approximate_square_root_ridge(
         next_log_value = np.log(np.sqrt(rho * mse) / s)
         if tried:
             missed.append(next_log_value - tried[-1])
-            if abs(missed[-1]) < _ROUNDING / 10:
+            if abs(missed[-1]) < 1e-10:
                 break
         if len(missed) > 1 and abs(missed[-1]) < 0.9 * abs(missed[-2]):  # a valid secant
             rate = (missed[-1] - missed[-2]) / (tried[-1] - tried[-2])

@@ -21,10 +21,9 @@ from skot.robust.linear.solution import Solution, StoppingCriterion
 from skot.robust.linear.squared import matrix_free, newton
 from skot.robust.linear.squared.initialization import (
     LeastSquaresInitialPoint,
-    NullModel,
     approximate_square_root_ridge,
     choose_ridge_start,
-    find_start_below_null_model,
+    find_least_squares_start,
 )
 
 _GAP_FLOOR = 1e-15  # of the target's variance: float64 resolves no smaller gap
@@ -62,7 +61,6 @@ class GramSolver:
         if len(level) > k:
             level[k:] = make_cholesky_solver(design.regularized_gram[k:, k:])(correlation[k:])
         unexplained = design.penalized * (correlation - design.gram @ level)
-        null = NullModel(level, variance - level @ correlation, unexplained)
 
         if guess is None:
             guess = choose_ridge_start(design, correlation, variance, limits)
@@ -74,7 +72,7 @@ class GramSolver:
         )
         return _run_descent(
             partial(newton.solve_by_newton, design, limits),
-            find_start_below_null_model(design, y, limits, null, guess),
+            find_least_squares_start(design, y, limits, level, unexplained, guess),
             StoppingCriterion(tol, _GAP_FLOOR * variance, max_iter),
         )
 
@@ -99,11 +97,10 @@ class MatrixFreeSolver:
         level = np.zeros_like(correlation)
         level[k:] = design.free_inverse @ correlation[k:]
         unexplained = correlation - design.cross @ level[k:]
-        unexplained[k:] = 0
-        null = NullModel(level, variance - level @ correlation, unexplained)
+        unexplained[k:], guess = 0, level if start is None else start
         return _run_descent(
             partial(matrix_free.solve_by_multipliers, design, limits),
-            find_start_below_null_model(design, y, limits, null, level if start is None else start),
+            find_least_squares_start(design, y, limits, level, unexplained, guess),
             criterion,
         )
 
