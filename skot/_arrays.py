@@ -31,12 +31,19 @@ def compute_norm(vector: Array) -> float:
     return math.sqrt(vector @ vector)
 
 
-def has_nan(X: Array) -> bool:
-    return bool(np.isnan(X.min()))
+def has_nan(X: Matrix) -> bool:
+    return bool(np.isnan(X.min() if isinstance(X, np.ndarray) else X.data.min(initial=0)))
 
 
 def to_dense(X: Matrix) -> Array:
     return X if isinstance(X, np.ndarray) else X.toarray()
+
+
+def iter_columns(X: Matrix) -> Iterator[Array]:
+    """Yield each column as a contiguous dense array."""
+    by_column = X.T if isinstance(X, np.ndarray) else X.tocsc().T
+    for columns in iter_row_slices(*by_column.shape, min_size=1):
+        yield from np.ascontiguousarray(to_dense(by_column[columns]))
 
 
 def iter_row_slices(row_count: int, feature_count: int, *, min_size: int = 64) -> Iterator[slice]:

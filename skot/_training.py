@@ -191,8 +191,9 @@ def search_range(
     table: Tensor, values: Tensor, start: Tensor, stop: Tensor, depth: int, right: bool
 ) -> Tensor:
     """`searchsorted` in table[start:stop], for a range that may differ between the values."""
-    index = start
+    index, stop = start.int(), stop.int()  # half the memory traffic of int64
     for exponent in reversed(range(depth)):
         probe = gather_entries(table, torch.minimum(index + (2**exponent - 1), stop))
-        index = index + (probe <= values if right else probe < values) * 2**exponent
+        is_passed = probe <= values if right else probe < values
+        index = torch.add(index, is_passed.int(), alpha=2**exponent)
     return torch.minimum(index, stop).expand_as(values)

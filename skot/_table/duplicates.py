@@ -31,7 +31,7 @@ def find_canonical_rows(sample: Sample, by_rank: bool = False) -> tuple[Array, A
     """Return their indices and weights. The order `by_rank` survives any increasing change."""
     tables = sample.values, sample.conditions, sample.label[:, None]
     index, weight = find_distinct_rows(sample.weight, *tables)
-    if by_rank:
+    if by_rank and not sample.is_large:
         order = np.lexsort(np.hstack([table[index] for table in tables]).T)
         index, weight = index[order], weight[order]
 

@@ -3,13 +3,16 @@
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import ndtri
 from scipy.stats import qmc, zscore
 
-from skot._arrays import Array, Split
-from skot._factors import is_wide
+from skot._arrays import Array, Matrix, Split, to_dense
+from skot._factors import MAX_FULL_RANK, MAX_FULL_WIDTH, is_wide
 from skot._validation import resolve_auto
 
+# Of a large table: the entries that may be dense at once, and those that one pass reads in chunks.
+_MAX_DENSE_ENTRIES, _MAX_STREAMED_ENTRIES = 2**24, 2**28
 _MAX_HELD_OUT = 4096  # rows: enough to rank checkpoints, and quick to measure
 _FEW_HELD_OUT = 200  # rows: up to this many, a fifth of a sample is held out, not a tenth
 _MIN_TO_SPLIT = 10  # rows
@@ -17,7 +20,22 @@ _MIN_TO_SPLIT = 10  # rows
 _NORMAL_FACTOR, _MIN_NORMAL_ROWS, _MAX_NORMAL_ROWS = 4, 1024, 65_536
 
 
+def is_large_table(values: Matrix) -> bool:
+    """Return whether a sparse or very wide table has too many rows for dense copies."""
+    row_count, feature_count = values.shape
+    if feature_count <= MAX_FULL_RANK or row_count * feature_count <= _MAX_DENSE_ENTRIES:
+        return False
+    return feature_count > MAX_FULL_WIDTH or is_mostly_zero(values)
+
+
+def is_mostly_zero(values: Matrix) -> bool:
+    stored = values if isinstance(values, np.ndarray) else values.data
+    return bool(2 * np.count_nonzero(stored) < values.shape[0] * values.shape[1])
+
+
 class Sample(NamedTuple):
+    """Weighted rows. The values of a large sample are a CSR array if they are mostly zeros."""
+
     values: Array  # float32 if the input is, to save memory: convert before any arithmetic
     conditions: Array  # numbers and category codes; no columns in the plain case
     weight: Array
@@ -43,6 +61,12 @@ class Sample(NamedTuple):
         return compute_effective_size(np.bincount(self.group, self.weight))
 
     @property
+    def is_large(self) -> bool:
+        return sparse.issparse(self.values) or (
+            self.values.shape[1] > MAX_FULL_WIDTH and is_large_table(self.values)
+        )
+
+    @property
     def has_groups(self) -> bool:
         return bool(self.group.max() + 1 < len(self.group))
 
@@ -57,17 +81,36 @@ class Sample(NamedTuple):
     def normalize_weights(self) -> "Sample":
         return self.replace_weights(self.weight)
 
+    def select_dense_rows(self) -> "Sample":
+        """Return as many rows of a large sample as may be dense, and any other sample whole."""
+        if not self.is_large:
+            return self
+        row_count = _MAX_DENSE_ENTRIES // self.values.shape[1]
+        subset = self.take(select_row_subset(len(self.weight), row_count))
+        return subset._replace(values=to_dense(subset.values)).normalize_weights()
+
+    def select_streamed_rows(self) -> "Sample":
+        """Return as many rows as one pass may map, at a cost for each zero too."""
+        row_count = _MAX_STREAMED_ENTRIES // self.values.shape[1]
+        if len(self.weight) <= row_count:
+            return self
+        return self.take(select_row_subset(len(self.weight), row_count)).normalize_weights()
+
     def subsample_rows(self, row_count: int) -> "Sample":
-        """At most this many of the rows, in float64."""
+        """Return at most this many of the rows, dense and in float64."""
         subsample = self.take(select_row_subset(len(self.weight), row_count))
-        return subsample.convert_to_float64().normalize_weights()
+        return subsample.select_dense_rows().convert_to_float64().normalize_weights()
 
     def convert_to_float64(self) -> "Sample":
         return self._replace(values=self.values.astype(np.float64, copy=False))
 
     def concatenate_rows(self, other: "Sample") -> "Sample":
         other = other._replace(group=other.group + self.group.max() + 1)
-        return Sample(*map(np.concatenate, zip(self, other)))
+        values, *fields = zip(self, other)
+        if any(map(sparse.issparse, values)):
+            stacked = sparse.vstack(list(map(sparse.csr_array, values)), format="csr")
+            return Sample(stacked, *map(np.concatenate, fields))
+        return Sample(*map(np.concatenate, [values, *fields]))
 
 
 def select_row_subset(row_count: int, max_count: int) -> Array | slice:

@@ -18,7 +18,11 @@ from skot._training import as_tensor
 from skot.regression.cross_fit import CrossFitOptions, TrainingSet, cross_fit, make_folds
 from skot.regression.forest import Forest
 from skot.regression.outputs import OutputCells, OutputModel, draw_equal_rows
-from skot.transport.columns.imputation import draw_imputations, draw_truncated_normal
+from skot.transport.columns.imputation import (
+    compute_truncated_log_density,
+    draw_imputations,
+    draw_truncated_normal,
+)
 from skot.transport.estimator import ICNNTransport
 from skot.transport.inputs import TargetArguments
 
@@ -232,14 +236,11 @@ def draw_residuals(cells: OutputCells, rows: LocationScale, position: Array) -> 
         return point, np.zeros(len(point))
     # The proposal is centred within the interval, so that it has mass there.
     center = np.clip(0, lower, upper)
-    bounds = (as_tensor((bound - center) / _PROPOSAL_STD) for bound in (lower, upper))
-    score, log_density = (
-        tensor.numpy()
-        for tensor in draw_truncated_normal(next(bounds), next(bounds), as_tensor(position))
-    )
-    return np.where(is_tied, center + _PROPOSAL_STD * score, point), np.where(
-        is_tied, log_density - np.log(_PROPOSAL_STD), 0
-    ).sum(1)
+    low, high = (as_tensor((bound - center) / _PROPOSAL_STD) for bound in (lower, upper))
+    score = draw_truncated_normal(low, high, as_tensor(position))
+    log_density = compute_truncated_log_density(score, low, high).numpy() - np.log(_PROPOSAL_STD)
+    drawn = center + _PROPOSAL_STD * score.numpy()
+    return np.where(is_tied, drawn, point), np.where(is_tied, log_density, 0).sum(1)
 
 
 def draw_normal_points(count: int, dimension: int) -> Array:

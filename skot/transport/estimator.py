@@ -90,7 +90,7 @@ class ICNNTransport(OneToOneFeatureMixin, TransformerMixin, Estimator):
         the source keeps its own composition. The normal target has no groups, and ignores this.
     max_iter : int or "auto", default="auto"
         The maximum number of training steps. Training stops sooner when the validation loss
-        rises. A barycenter first takes up to as many again, in the rounds that find it.
+        stops falling. A barycenter first takes up to as many again, in the rounds that find it.
     batch_size : int or "auto", default="auto"
         Rows of each sample in a step.
     learning_rate : float or "auto", default="auto"

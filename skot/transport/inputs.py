@@ -8,17 +8,15 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import column_or_1d
 
-from skot._arrays import Array, Matrix, UserData, to_dense
+from skot._arrays import Array, Matrix, UserData, has_nan, to_dense
 from skot._table.annotated import is_anndata
 from skot._table.containers import Table, as_table, read_condition, sort_labels
 from skot._table.labels import learn_columns, order_labels
 from skot._table.layout import Layout
-from skot._table.sample import Sample, select_row_subset
+from skot._table.sample import Sample, is_large_table, is_mostly_zero, select_row_subset
 from skot._validation import check_weights, convert_tensor
 
 MAX_FEATURES = 30_000
-# A fit holds several dense copies of its rows, so it subsamples a sparse or very wide table.
-_MAX_DENSE_ENTRIES, _MAX_UNLIMITED_FEATURES = 2**25, 2048
 _DECIMAL_ROWS = 50_000
 
 Origin: TypeAlias = Literal["X_target", "y", "normal", "barycenter"]
@@ -155,31 +153,31 @@ def read_fit_input(
     target_table, target = arguments.read_table(layout, origin), None
     layout = layout.learn_levels(table, *([] if target_table is None else [target_table]))
     _warn_of_identifiers(layout, table)
-    source = _densify(make_source_sample(table, layout.encode_conditions(table), sample_weight))
-    mostly_zero = [_is_mostly_zero(source.values)] * 2
+    source = make_source_sample(table, layout.encode_conditions(table), sample_weight)
+    mostly_zero = [is_mostly_zero(source.values)] * 2
+    source = _choose_storage(source, mostly_zero[0], is_streamed=target_table is not None)
     if target_table is not None:
         target = make_target_sample(target_table, layout, arguments.weight, arguments.groups)
-        target = target._replace(sample=_densify(target.sample))
-        mostly_zero[1] = _is_mostly_zero(target.sample.values)
+        mostly_zero[1] = is_mostly_zero(target.sample.values)
+        target = target._replace(sample=_choose_storage(target.sample, mostly_zero[1], True))
     if origin == "normal":
         layout, mostly_zero[1] = _learn_decimals(layout, source.values), False
-    nan_columns = np.flatnonzero(np.isnan(source.values.min(0))).tolist()
-    layout = replace(layout, nan_columns=nan_columns, mostly_zero=mostly_zero)
+    nan_columns = np.flatnonzero(np.isnan(source.values.min(0))) if has_nan(source.values) else []
+    layout = replace(layout, nan_columns=list(map(int, nan_columns)), mostly_zero=mostly_zero)
     return FitInput(source, origin, target, layout)
 
 
-def _densify(sample: Sample) -> Sample:
-    feature_count = sample.values.shape[1]
-    if sparse.issparse(sample.values) or feature_count > _MAX_UNLIMITED_FEATURES:
-        rows = np.flatnonzero(sample.weight)
-        sample = sample.take(
-            rows[select_row_subset(len(rows), _MAX_DENSE_ENTRIES // feature_count)]
-        )
-    return sample._replace(values=to_dense(sample.values))
+def _choose_storage(sample: Sample, mostly_zero: bool, is_streamed: bool) -> Sample:
+    """Store the values by their content, so that the container cannot change the map.
 
-
-def _is_mostly_zero(values: Array) -> bool:
-    return bool(2 * np.count_nonzero(values) < values.size)
+    Only a map between two complete samples reads a large table in chunks. Others take a subset.
+    """
+    is_large = is_large_table(sample.values)
+    convert = sparse.csr_array if is_large and mostly_zero else to_dense
+    sample = sample._replace(values=convert(sample.values))
+    if is_large and (has_nan(sample.values) or not is_streamed):
+        return sample.normalize_weights().select_dense_rows()
+    return sample
 
 
 def _learn_decimals(layout: Layout, values: Array) -> Layout:

@@ -86,6 +86,8 @@ class TransportMap:
         feature_count = max(
             values.shape[1], self.gradient.G.size, self.gradient.coordinates.source.trend.shape[1]
         )
+        if self.source.columns:  # inverting the curves keeps many temporaries
+            feature_count = max(feature_count, 4 * values.shape[1])
         if (correction := self.gradient.coordinates.source.correction) is not None:
             feature_count = max(feature_count, correction.leading[0].numel())
         if like.is_cuda:  # a launch costs as much as a chunk of the processor's cache size
@@ -135,13 +137,23 @@ class TransportMap:
     def to_source_space(
         self, x: Tensor, context: ConditionBatch, nan_columns: list[int] | None = None
     ) -> Tensor:
-        get_gaussian = partial(self._get_gaussian, self.gradient.coordinates.source, context)
-        return resolve_cells(self.source, x, context, get_gaussian, nan_columns)
+        side = self.gradient.coordinates.source
+        return self.resolve_points(self.source, side, x, context, nan_columns)
 
     def to_target_space(self, maps: ColumnMaps, z: Tensor, context: ConditionBatch) -> Tensor:
-        return resolve_cells(
-            maps, z, context, partial(self._get_gaussian, self.gradient.coordinates.target, context)
-        )
+        return self.resolve_points(maps, self.gradient.coordinates.target, z, context)
+
+    def resolve_points(
+        self,
+        maps: ColumnMaps,
+        side: AffineTransform,
+        points: Tensor,
+        context: ConditionBatch,
+        nan_columns: list[int] | None = None,
+    ) -> Tensor:
+        """Return the working coordinates of one side's points, with their ties resolved."""
+        get_gaussian = partial(self._get_gaussian, side, context)
+        return resolve_cells(maps, points, context, get_gaussian, nan_columns)
 
     def _get_gaussian(self, side: AffineTransform, context: ConditionBatch) -> AnyGaussian:
         """Return the Gaussian with a sample's moments, in working coordinates."""

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from skot import compare_samples
-from skot.transport.columns.imputation import draw_truncated_normal
+from skot.transport.columns.imputation import compute_truncated_log_density, draw_truncated_normal
 from tests.transport.maps import draw_normal, fit_transport
 
 ALL_METRICS = pytest.mark.parametrize("metric", ["euclidean", "standardized", "rank"])
@@ -40,9 +40,9 @@ def survey_density():
 
 @given(st.floats(-6, 6), st.floats(0.01, 8), st.floats(0.01, 0.99))
 def test_truncated_normal_agrees_with_scipy(lower, width, position):
-    score, log_density = draw_truncated_normal(
-        *torch.tensor([lower, lower + width, position]).double()
-    )
+    *bounds, level = torch.tensor([lower, lower + width, position]).double()
+    score = draw_truncated_normal(*bounds, level)
+    log_density = compute_truncated_log_density(score, *bounds)
     assert lower <= score <= lower + width + 1e-6
     if abs(score) < 2:
         expected = stats.truncnorm(lower, lower + width)

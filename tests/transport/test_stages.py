@@ -93,29 +93,26 @@ def make_checkpoint(loss, n_steps, noise=0.0):
     )
 
 
-def record_checkpoints(*checkpoints):
-    early_stopping = EarlyStopping(make_checkpoint(0.0, 0), SemiDualTerms(*np.full((2, 100), 0.01)))
-    for item in checkpoints:
-        early_stopping.record_checkpoint(item)
-    return early_stopping
+def make_early_stopping():
+    return EarlyStopping(make_checkpoint(0.0, 0), SemiDualTerms(*np.full((2, 100), 0.01)))
 
 
-def test_the_latest_checkpoint_within_noise_of_the_best_is_kept():
-    best = make_checkpoint(-1.0, 1)
-    assert record_checkpoints(best, make_checkpoint(-0.99, 2, noise=1)).latest_close.n_steps == 2
-    assert record_checkpoints(best, make_checkpoint(-0.99, 2, noise=0.01)).latest_close is best
-    assert record_checkpoints(best, make_checkpoint(-0.9, 2, noise=100)).latest_close is best
-    assert record_checkpoints(make_checkpoint(0.01, 1, noise=100)).latest_close.networks is None
+@pytest.mark.parametrize(("noise", "expected_steps"), [(0.1, 2), (100, 0)])
+def test_best_checkpoint_is_kept_unless_its_gain_is_noise(noise, expected_steps):
+    early_stopping = make_early_stopping()
+    for step_count, loss in enumerate([-0.5, -1, -0.99], 1):
+        early_stopping.record_checkpoint(make_checkpoint(loss, step_count, noise))
+    assert early_stopping.select_checkpoint().n_steps == expected_steps
 
 
 def test_training_stops_on_a_rising_loss_but_not_on_a_falling_one():
-    def is_overfitting(*losses):
-        return record_checkpoints(
-            *(make_checkpoint(loss, k + 1) for k, loss in enumerate(losses))
-        ).overfits
+    def should_stop(losses):
+        early_stopping = make_early_stopping()
+        return any(early_stopping.record_checkpoint(make_checkpoint(loss, 1)) for loss in losses)
 
-    assert is_overfitting(-1, -0.8, -0.7, -0.6)
-    assert not is_overfitting(-1, -0.6, -0.7, -0.8)
+    assert should_stop(np.linspace(-1, -0.5, 15))
+    assert not should_stop(np.linspace(-0.5, -1, 15))
+    assert not should_stop([-1, 0, 0, 0, *np.linspace(-0.5, -2, 11)])
 
 
 def test_stratified_batches_are_unbiased_and_far_less_noisy():

@@ -110,6 +110,47 @@ def test_wide_density_is_near_the_gaussians():
     )
 
 
+@pytest.fixture
+def few_dense_rows(monkeypatch):
+    """Make a table of over 100 rows a large one."""
+    monkeypatch.setattr("skot._table.sample._MAX_DENSE_ENTRIES", 100 * 150)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_dense_rows")
+def test_large_table_is_fitted_from_all_rows_in_either_container():
+    X, Z = make_counts(2000, 0), make_counts(2000, 1, 0.5)
+    Z[:, 0] = np.arange(2000) % 200 == 0  # a gene that the dense rows would hardly show
+    moved = fit_quickly(sparse.csr_array(X), sparse.csc_matrix(Z)).transform(X)
+    assert_array_equal(moved, fit_quickly(X, Z).transform(X))
+    # Two samples of 100 rows would be at a KS distance of about 0.15.
+    assert stats.ks_2samp(moved, Z, method="asymp").statistic.max() < 0.04
+    assert moved[:, 0].mean() == pytest.approx(0.005, abs=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_dense_rows")
+@pytest.mark.parametrize(
+    "options",
+    [{"conditions": [150]}, {"metric": "standardized", "n_clusters": 1}, {"target": "normal"}],
+    ids=str,
+)
+def test_large_sparse_table_takes_weights_and_options(options):
+    X, Z, group = make_counts(400, 0), make_counts(400, 1, 0.5), np.arange(400) % 2
+    weight = 1.0 + 2 * (Z[:, 1] > 0)
+    X[0, 2] = 1e4
+    if options.get("target"):
+        draws = fit_quickly(sparse.csr_array(Z), sample_weight=weight, **options).sample(400, 0)
+        assert (draws == 0).mean() == pytest.approx((Z == 0).mean(), abs=0.02)
+        return
+    X, Z = (sparse.csr_array(np.c_[rows * (1 + group[:, None]), group]) for rows in (X, Z))
+    moved = fit_quickly(X, Z, target_weight=weight, **options).transform(X).toarray()
+    expected = np.average(Z.toarray(), 0, weight)
+    # Only the rank metric takes the columns' distributions from all rows, and not from 100.
+    tolerance = 0.13 if "metric" in options else 0.05
+    assert np.abs(moved[1:].mean(0) - expected).mean() < tolerance
+
+
 def make_cells(values, dose):
     obs = pd.DataFrame({"dose": dose}, index=list(map(str, range(len(values)))))
     var = pd.DataFrame(index=[f"gene{j}" for j in range(150)])

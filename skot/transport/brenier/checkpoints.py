@@ -19,12 +19,9 @@ from skot.transport.brenier.potential import Potential
 from skot.transport.brenier.problem import LatentSample
 
 _OPTIONS = conjugate.ConjugateSolverOptions(tolerance=3e-3, descent_count=60)
-# A checkpoint is close to the best within half a standard error. But heavy tails let a network's
-# own errors inflate that, so never by more than this fraction of the best one's gain.
-_MAX_LOST_GAIN_FRACTION = 1 / 20
-NEGLIGIBLE_LOSS = 0.005  # on a scale where each coordinate has unit variance
-_MIN_GAIN_SCORES = 0.25, 2.0  # standard errors, for a late checkpoint and for an early one
-_N_ITER_NO_CHANGE = 3  # checks in a row that are clearly worse than the best
+_MIN_GAIN_SCORE = 0.5  # standard errors by which a network must beat the affine map
+# A network may trail for many checks while the learning rate is high.
+_N_ITER_NO_CHANGE = 10
 
 
 class SemiDualTerms(NamedTuple):
@@ -95,59 +92,30 @@ class ValidationEvaluator:
 
 
 class EarlyStopping:
-    """Follows the checkpoints of a run.
-
-    Few held-out points make the least loss a noisy choice, while training more is seldom harmful
-    unless it shows. So the latest network that is close to the best is kept.
-    """
+    """Keeps the checkpoint of least validation loss."""
 
     def __init__(self, affine: Checkpoint, weights: SemiDualTerms) -> None:
-        self.affine = self.best = self.latest_close = affine
+        self.affine = self.best = affine
         self.weights = weights
         self.losses: list[float] = []  # less the affine map's
         self.no_improvement_count = 0
 
-    def record_checkpoint(self, new: Checkpoint) -> None:
+    def record_checkpoint(self, new: Checkpoint) -> bool:
+        """Return whether training should stop."""
         self.losses.append(new.loss - self.affine.loss)
+        self.no_improvement_count += 1
         if new.loss < self.best.loss:
-            self.best = new
-        gain = self.affine.loss - self.best.loss
-        margin = min(
-            self._compute_standard_error(new, self.best) / 2,
-            max(_MAX_LOST_GAIN_FRACTION * gain, NEGLIGIBLE_LOSS),
-        )
-        margin += _OPTIONS.tolerance**2  # the loss's own error, which equal networks differ by
-        if new.loss < self.affine.loss and new.loss <= self.best.loss + margin:
-            self.latest_close, self.no_improvement_count = new, 0
-        else:
-            self.no_improvement_count += 1
+            self.best, self.no_improvement_count = new, 0
+        return self.no_improvement_count >= _N_ITER_NO_CHANGE
 
-    @property
-    def overfits(self) -> bool:
-        """Return whether the loss is rising. At a high learning rate a plateau may be noise."""
-        if self.no_improvement_count < _N_ITER_NO_CHANGE:
-            return False
-        *recent, latest = self.losses[-_N_ITER_NO_CHANGE:]
-        return latest > recent[0] or (
-            self.no_improvement_count >= 2 * _N_ITER_NO_CHANGE and latest > min(recent)
-        )
-
-    def select_checkpoint(self, is_complete: bool) -> Checkpoint:
-        """Return the checkpoint to keep. An early one must clearly beat the affine map."""
-        chosen = self.latest_close if is_complete else self.best
-        is_early = self.no_improvement_count > len(self.losses) / 2
-        # Among many noisy checks, some beat the affine map by chance.
-        min_gain = _MIN_GAIN_SCORES[is_early] * self._compute_standard_error(chosen, self.affine)
-        is_chance = chosen.n_steps > 0 and self.affine.loss - chosen.loss < min_gain
-        return self.affine if is_chance else chosen
-
-    def _compute_standard_error(self, first: Checkpoint, second: Checkpoint) -> float:
-        """Return the standard error of the difference of two losses on the same points."""
+    def select_checkpoint(self) -> Checkpoint:
+        """Return the best checkpoint, or the affine map if its gain over that may be chance."""
         variance = 0.0
-        for weight, own, other in zip(self.weights, first.terms, second.terms):
+        for weight, own, other in zip(self.weights, self.best.terms, self.affine.terms):
             difference = own - other
             variance += weight**2 @ (difference - weight @ difference) ** 2
-        return float(np.sqrt(variance))
+        is_chance = self.affine.loss - self.best.loss < _MIN_GAIN_SCORE * np.sqrt(variance)
+        return self.affine if is_chance and self.best.n_steps > 0 else self.best
 
 
 def _to_array(tensor: Tensor) -> Array:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from skot._arrays import Array
-from skot._factors import compute_principal_axes, count_components
+from skot._factors import compute_principal_axes, scale_rows
 from skot._training import as_tensor
 
 
@@ -49,15 +49,16 @@ class Subspace(NamedTuple):
 def fit_subspace(
     residuals: list[Array],
     weights: list[Array],
-    noise_stds: list[Array],
+    factor_models: list[list[Array]],
     row_count: float,
     previous: Subspace | None,
 ) -> Subspace | None:
     """Return the leading axes of two centered samples, or those of `previous`; None for all.
 
-    `noise_stds` leave out each sample's factors, whose variance the map on the subspace changes.
+    The scales leave out each sample's factors, whose variance the map on the subspace changes.
     """
-    source, target = (std * rows.any(0) for std, rows in zip(noise_stds, residuals))
+    loadings, _, noise_stds = zip(*factor_models)
+    source, target = (std[:, 0] * rows.any(0) for std, rows in zip(noise_stds, residuals))
     varies = (source > 1e-12 * target) & (target > 0)
     log_ratio = np.log(np.where(varies, target, 1) / np.where(varies, source, 1))
     # Sampling noise adds about 1/rows to the ratios' variance.
@@ -69,13 +70,10 @@ def fit_subspace(
         axes = previous.axes.numpy() * (target > 0)[:, None]
         axes = np.linalg.qr(axes)[0] if (target == 0).any() else axes
     else:
-        parts = zip(residuals, weights, scales)
-        pooled = np.vstack(
-            [np.sqrt(weight[:, None]) * rows * scale for rows, weight, scale in parts]
-        )
-        singular_values, get_axes = compute_principal_axes(pooled)
-        count = count_components(singular_values, pooled.shape, row_count)
-        if 2 * count > len(target):
+        # A common factor keeps the entries within the range of float32.
+        unit = np.sqrt(np.mean(source * target)) or target.max() or 1.0
+        pooled = np.vstack(list(map(scale_rows, residuals, weights, np.divide(scales, unit))))
+        axes = compute_principal_axes(pooled, max(item.shape[1] for item in loadings), row_count)
+        if 2 * axes.shape[1] > len(target):
             return None
-        axes = get_axes(count)
     return Subspace(as_tensor(axes), *(as_tensor(scale[:, None]) for scale in scales))

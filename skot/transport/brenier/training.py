@@ -11,7 +11,6 @@ from skot import _training
 from skot._training import Progress, map_tensors
 from skot.transport.brenier.batches import iter_noisy_batches
 from skot.transport.brenier.checkpoints import (
-    NEGLIGIBLE_LOSS,
     Checkpoint,
     EarlyStopping,
     ValidationEvaluator,
@@ -27,8 +26,7 @@ from skot.transport.brenier.semidual import SemiDual
 _N_CHECKS = 15
 MIN_REFIT_FRACTION = 0.03  # a smaller fraction of the weight, held out, changes the map too little
 _FINISH_STEPS, _FINISH_RATE = 1 / 5, 1 / 3  # as fractions of the plan's
-_MIN_STEPS, _MIN_FRACTION = 150, 0.4  # before which a network may still trail the affine map
-_LARGE_SAMPLE_SIZE = 3000
+_NEGLIGIBLE_LOSS = 0.005  # on a scale where each coordinate has unit variance
 _AVERAGE_EVERY = 4  # steps: consecutive networks differ too little to be worth averaging
 _AVERAGE_SPAN = 100  # steps, at most
 
@@ -69,34 +67,21 @@ def train_potential(
     if start is not None:
         early_stopping.record_checkpoint(validation.evaluate_checkpoint(trainer.copy_averages(), 0))
 
-    # 1. Train without the held-out points, until the steps run out or their loss turns up.
+    # 1. Train without the held-out points, until the steps run out or their loss stops falling.
     unseen = max(side.validation_fraction for side in (problem.source, problem.target))
     final_step_count = int(_FINISH_STEPS * config.n_steps) if unseen > MIN_REFIT_FRACTION else 0
     n_steps = config.n_steps - final_step_count
 
-    min_steps = min(
-        max(_MIN_STEPS, _MIN_FRACTION * config.n_steps),
-        config.n_steps // 2,
-    )
-
-    # Conditions take long to shape the units, and a large sample's loss rises only through noise.
-    late_steps = (DECAY_RAMP + _MIN_FRACTION) * n_steps
-    if config.architecture.condition_count:
-        min_steps = late_steps
-
     def should_stop(step_count: int) -> bool:
-        early_stopping.record_checkpoint(
-            validation.evaluate_checkpoint(trainer.copy_averages(), step_count)
-        )
-        is_learning = early_stopping.best.networks is not None and problem.size > _LARGE_SAMPLE_SIZE
-        return early_stopping.overfits and step_count >= (late_steps if is_learning else min_steps)
+        checkpoint = validation.evaluate_checkpoint(trainer.copy_averages(), step_count)
+        return early_stopping.record_checkpoint(checkpoint)
 
     training = problem.source.training, problem.target.training
     curve, n_iter = trainer.run(*training, n_steps, config.learning_rate, should_stop)
     is_truncated = n_iter == n_steps and _training.warn_if_not_converged(
         early_stopping.losses, config.n_steps, config.default_steps
     )
-    chosen = final = early_stopping.select_checkpoint(n_iter == n_steps)
+    chosen = final = early_stopping.select_checkpoint()
 
     # 2. Resume from the chosen network, on all points.
     if start is None:  # a network that overfits early must not train for long
@@ -114,7 +99,7 @@ def train_potential(
     if final.networks is not None and start is None:
         g, *others = final.networks
         softened = validation.evaluate_checkpoint([soften_jumps(g, problem), *others], n_iter)
-        final = softened if softened.loss <= final.loss + NEGLIGIBLE_LOSS else final
+        final = softened if softened.loss <= final.loss + _NEGLIGIBLE_LOSS else final
 
     report = TrainingReport(
         n_iter,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from skot._arrays import Array
-from skot._training import as_tensor
+from skot._training import as_tensor, gather_entries
 from skot.transport.columns.curves import Curves, Knots
 from skot.transport.columns.equalities import Equality
 from skot.transport.context import ConditionBatch
@@ -51,7 +51,7 @@ class Cells(NamedTuple):
 class ColumnMaps:
     """Curves for some of a table's columns, by category. The other columns pass unchanged."""
 
-    columns: list[int]
+    columns: list[int]  # in increasing order
     curves: Curves  # for each column, the common curve and then the categories' own
     choice: Tensor  # the index of each category's curve among those of a column
     domain: Tensor  # each field of `Domain`, as a column with a row for each curve's column
@@ -64,6 +64,7 @@ class ColumnMaps:
     @classmethod
     def from_knots(cls, knots: dict[int, list[Knots]], choice: Array) -> Self:
         """`knots` has, for each column, the common knots and then the categories' own."""
+        knots = dict(sorted(knots.items()))
         curves = Curves.from_knots([item for items in zip(*knots.values()) for item in items])
         domain = np.array([items[0].domain for items in knots.values()], float).reshape(-1, 4)
         tied_columns = [
@@ -136,6 +137,7 @@ class ColumnMaps:
     def locate_cells(
         self, y: Tensor, context: ConditionBatch, with_intervals: bool = True
     ) -> Cells:
+        """Return each cell's interval, and its point at the position that `tie_rule` gives."""
         middle = torch.full_like(y, 0.5)
         if not self.columns:
             return Cells(y, y, y, middle)
@@ -144,19 +146,53 @@ class ColumnMaps:
         position = self._choose_positions(first, after, curve, context.row_index).to(y.dtype)
         latent = self.curves.invert(part, first, after, position)
         point = self._insert_rows(latent, y)
-        if not (with_intervals and self.tied_columns):
-            return Cells(point, point, point, self._insert_rows(position, middle))
+        ends = [point, point]
+        if with_intervals and self.tied_columns:
+            found = self._find_ends(part.detach(), curve, latent.detach(), first, after)
+            ends = [self._insert_rows(end, y.detach()) for end in found]
+        return Cells(point, ends[0], ends[1], self._insert_rows(position, middle))
 
-        def find_end(side: int) -> Tensor:
-            if not self.has_integers:
-                end = self.curves.find_end(latent.detach(), first, after, side)
-            else:
-                edge = part.detach() + (side - 0.5) * self.domain[2]
-                knots = self.curves.locate_values(edge, curve)
-                end = self.curves.find_end(self.curves.invert_rising(edge, knots[1]), *knots, side)
-            return self._insert_rows(end, y.detach())
+    def locate_middles(self, y: Tensor, context: ConditionBatch, may_branch: bool) -> Cells:
+        """The same, with each point at its interval's median, which is a function of its value.
 
-        return Cells(point, find_end(0), find_end(1), self._insert_rows(position, middle))
+        So if the code `may_branch` on the values, it locates only one zero in each column.
+        """
+
+        def locate_entries(values: Tensor, curve: Tensor) -> list[Tensor]:
+            first, after = self.curves.locate_values(values, curve)
+            latent = self.curves.invert(values, first, after, torch.full_like(values, 0.5))
+            ends = self._find_ends(values.detach(), curve, latent.detach(), first, after)
+            return [first, after, latent, *ends]
+
+        part, curve = self._select_rows(y), self._find_curves(context.category)
+        if may_branch and curve.shape[1] == 1 and 2 * part.count_nonzero() < part.numel():
+            index = part.nonzero(as_tuple=True)
+            zeros = locate_entries(torch.zeros_like(part[:, :1]), curve)
+            others = locate_entries(part[index], curve[index[0], 0])
+            results = [
+                zero.repeat(1, part.shape[1]).index_put_(index, other)
+                for zero, other in zip(zeros, others)
+            ]
+        else:
+            results = locate_entries(part, curve)
+        first, after, *points = results
+        position = self._choose_positions(first, after, curve, context.row_index).to(y.dtype)
+        point, lower, upper = (self._insert_rows(item, y) for item in points)
+        return Cells(point, lower, upper, self._insert_rows(position, torch.full_like(y, 0.5)))
+
+    def _find_ends(
+        self, values: Tensor, curve: Tensor, latent: Tensor, first: Tensor, after: Tensor
+    ) -> list[Tensor]:
+        """Return both ends of the intervals of located `values`."""
+        if not self.has_integers:
+            return [self.curves.find_end(latent, first, after, side) for side in (0, 1)]
+        ends, step = [], gather_entries(self.domain[2, :, 0], curve % len(self.columns))
+        for side in 0, 1:
+            edge = values + (side - 0.5) * step
+            knots = self.curves.locate_values(edge, curve)
+            latent = self.curves.invert_rising(edge, knots[1])
+            ends.append(self.curves.find_end(latent, *knots, side))
+        return ends
 
     def compute_log_units(self, y: Tensor, cells: Cells, category: Tensor) -> tuple[Tensor, Tensor]:
         """Return each cell's term of a log-density, and a mask of the values that cannot occur."""
@@ -214,7 +250,7 @@ class ColumnMaps:
             return torch.full_like(first, 0.5, dtype=torch.float64)
         # Knot indices identify a row in either float dtype.
         count = len(self.columns)
-        powers = torch.tensor(_list_hash_powers(2 * count), device=first.device)
+        powers = as_tensor(_list_hash_powers(2 * count)).to(first.device)
         indices = first + after - 2 * self.curves.start[curve]
         key = ((indices + 1) * powers[:count, None]).sum(0) % _PRIME
         position = (key * powers[count:, None] % _PRIME).double() / _PRIME
@@ -230,29 +266,30 @@ class ColumnMaps:
         return curve + self.choice[category] * count if self.choice.shape[0] > 1 else curve
 
     def _select_rows(self, points: Tensor) -> Tensor:
-        return points[self.columns]
+        return points if len(self.columns) == points.shape[0] else points[self.columns]
 
     def _insert_rows(self, part: Tensor, points: Tensor) -> Tensor:
-        return insert_rows(part, points, self.columns)
+        is_whole = len(self.columns) == points.shape[0]
+        return part if is_whole else insert_rows(part, points, self.columns)
 
 
 def compute_kronecker_points(index: Tensor, dimension: int) -> Tensor:
     """Return these points, as columns, of a low-discrepancy sequence that starts at the centre."""
-    steps = torch.tensor(_list_kronecker_steps(dimension), dtype=torch.float64, device=index.device)
+    steps = as_tensor(_list_kronecker_steps(dimension)).to(index.device)
     points = 0.5 + steps[:, None] * index
     return points - points.floor()
 
 
 @lru_cache(4)
-def _list_kronecker_steps(count: int) -> list[float]:
+def _list_kronecker_steps(count: int) -> Array:
     candidates = range(2, 16 * count + 4)
     primes = (k for k in candidates if all(k % divisor for divisor in range(2, math.isqrt(k) + 1)))
-    return [math.sqrt(prime) % 1 for prime in itertools.islice(primes, count)]
+    return np.sqrt(list(itertools.islice(primes, count))) % 1
 
 
 @lru_cache(4)
-def _list_hash_powers(count: int) -> list[int]:
-    return [pow(_MULTIPLIER, j + 1, _PRIME) for j in range(count)]
+def _list_hash_powers(count: int) -> Array:
+    return np.array([pow(_MULTIPLIER, j + 1, _PRIME) for j in range(count)], np.int64)
 
 
 def _clip_values(y: Tensor, domain: Tensor) -> Tensor:
@@ -261,7 +298,6 @@ def _clip_values(y: Tensor, domain: Tensor) -> Tensor:
 
 def insert_rows(part: Tensor, points: Tensor, rows: list[int]) -> Tensor:
     """Return a copy of `points` in which `part` replaces these rows."""
-    order = list(range(len(rows), len(rows) + points.shape[0]))
-    for position, row in enumerate(rows):
-        order[row] = position
-    return part if order == list(range(len(rows))) else torch.cat([part, points])[order]
+    order = len(rows) + np.arange(int(points.shape[0]))
+    order[rows] = np.arange(len(rows))
+    return torch.cat([part, points])[as_tensor(order)]

@@ -27,7 +27,8 @@ def find_equalities(sample: Sample) -> list[Equality]:
         if has_nan(sample.values)
         else sample
     )
-    if len(sample.weight) <= 2 * sample.values.shape[1]:  # few rows always span a subspace
+    # Few rows always span a subspace, and a large sample's d × d matrix is not affordable.
+    if len(sample.weight) <= 2 * sample.values.shape[1] or sample.is_large:
         return []
     values = sample.subsample_rows(_MAX_ROW_COUNT).values
     varying = np.flatnonzero(np.ptp(values, axis=0) > 0)

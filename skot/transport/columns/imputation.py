@@ -5,6 +5,7 @@ truncated normal for each column (Hoff, Annals of Applied Statistics, 2007). The
 fixed uniform variables, resolves ties in `transform` and is the proposal that integrates a density.
 """
 
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,8 +22,8 @@ from skot.transport.columns.column_maps import Cells
 # Φ(t) is within 1.4e-4 of the logistic function of this cubic, which has an elementary inverse and
 # so exports to ONNX (Page, Applied Statistics, 1977).
 _LINEAR, _CUBIC, _MAX_SCORE = 1.5976, 0.070566, 12.0
-_BURN_IN, _THINNING, FACTOR_SWEEP_COUNT = 10, 3, 5  # sweeps; the last is part of the saved format
-MIN_CHUNK_ROWS = 12  # so that a sweep over thousands of columns stays in the cache
+_BURN_IN, _THINNING, FACTOR_SWEEP_COUNT = 10, 3, 3  # sweeps; the last is part of the saved format
+MIN_CHUNK_ROWS = 24  # so that a sweep over thousands of columns stays in the cache
 _MIN_SHRINKAGE = 0.01  # of the correlations, which keeps the chain mixing
 _MAX_SWEEP_FLOPS = 2e9  # in the whole burn-in
 
@@ -44,57 +45,62 @@ class FactorGaussian(NamedTuple):
 AnyGaussian: TypeAlias = Gaussian | FactorGaussian
 
 
-def sweep_cells(cells: Cells, gaussian: AnyGaussian, columns: list[int]) -> tuple[Tensor, Tensor]:
+def sweep_cells(
+    cells: Cells, gaussian: AnyGaussian, columns: list[int], with_density: bool = False
+) -> tuple[Tensor, Tensor]:
     """Move each cell of `columns` in turn to its conditional quantile at `cells.position`.
 
-    Returns the points, and their log-density if the positions are uniform.
+    Returns the points, and `with_density` their log-density if the positions are uniform.
     """
     mean = gaussian.mean
-    residual, lower, upper = cells.point.detach() - mean, cells.lower - mean, cells.upper - mean
+    residual = cells.point.detach() - mean
+    log_terms = [torch.zeros_like(residual[0])]
 
-    def draw_cells(rows: int | slice, center: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = lower[rows], upper[rows]
-        score, log_term = draw_truncated_normal(
-            (low - center) * scale, (high - center) * scale, cells.position[rows]
-        )
-        drawn = torch.minimum(torch.maximum(center + score / scale, low), high)
-        return drawn, torch.where(high > low, log_term + scale.log(), 0.0)
+    def draw_cells(rows: int | slice, center: Tensor, scale: Tensor) -> Tensor:
+        offset = center + mean[rows]
+        low, high = ((end[rows] - offset) * scale for end in (cells.lower, cells.upper))
+        score = draw_truncated_normal(low, high, cells.position[rows])
+        if with_density:
+            terms = compute_truncated_log_density(score, low, high) + scale.log()
+            log_terms.append(torch.atleast_2d(torch.where(high > low, terms, 0.0)).sum(0))
+        return center + score.clamp(low, high) / scale
 
     if isinstance(gaussian, FactorGaussian):
         center = gaussian.loadings @ (gaussian.readout @ residual)
-        residual, log_terms = draw_cells(slice(None), center, 1 / gaussian.noise_std)
-        log_density = log_terms.sum(0)
+        residual = draw_cells(slice(None), center, 1 / gaussian.noise_std)
     else:
-        precision, log_density = gaussian.precision, torch.zeros_like(residual[0])
+        precision = gaussian.precision
         for j in columns:
             center = residual[j] - precision[j] @ residual / precision[j, j]
-            residual[j], log_term = draw_cells(j, center, precision[j, j].sqrt())
-            log_density = log_density + log_term
+            residual[j] = draw_cells(j, center, precision[j, j].sqrt())
     # A cell stays strictly inside its interval, so that it maps back to its value.
-    margin = torch.minimum(cells.upper - cells.lower, torch.ones_like(residual)) * 1e-6
-    drawn = torch.minimum(
-        torch.maximum(residual + mean, cells.lower + margin), cells.upper - margin
-    )
-    return torch.where(cells.upper > cells.lower, drawn, cells.point), log_density
+    margin = (cells.upper - cells.lower).clamp(max=1) * 1e-6
+    drawn = (residual + mean).clamp(cells.lower + margin, cells.upper - margin)
+    return torch.where(margin > 0, drawn, cells.point), reduce(torch.add, log_terms)
 
 
-def draw_truncated_normal(lower: Tensor, upper: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the quantile at `position` of the normal on an interval, and its log-density."""
-
-    def compute_odds(score: Tensor) -> Tensor:
-        score = score.clamp(-_MAX_SCORE, _MAX_SCORE)
-        return ((_LINEAR + _CUBIC * score * score) * score).exp()
-
-    low, high = compute_odds(lower), compute_odds(upper)
+def draw_truncated_normal(lower: Tensor, upper: Tensor, position: Tensor) -> Tensor:
+    """Return the quantile at `position` of the standard normal on an interval."""
+    low, high = _compute_odds(lower), _compute_odds(upper)
     left, right = (1 - position) / (1 + low), position / (1 + high)
     odds = (low * left + high * right) / (left + right)
     # Cardano's formula, in its hyperbolic form.
     unit = (_LINEAR / (3 * _CUBIC)) ** 0.5
     argument = odds.log() * (1.5 / (_LINEAR * unit))
     root = ((argument.abs() + (argument * argument + 1).sqrt()).log() / 3).exp()
-    score = unit * (root - 1 / root) * argument.sign()
+    return unit * (root - 1 / root) * argument.sign()
+
+
+def compute_truncated_log_density(score: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Return the log-density of a `score` from `draw_truncated_normal`."""
+    odds, low, high = map(_compute_odds, (score, lower, upper))
     mass = (high - low + 1e-12 * high) / ((1 + low) * (1 + high))
-    return score, ((_LINEAR + 3 * _CUBIC * score * score) * odds / (1 + odds) ** 2 / mass).log()
+    return ((_LINEAR + 3 * _CUBIC * score * score) * odds / (1 + odds) ** 2 / mass).log()
+
+
+def _compute_odds(score: Tensor) -> Tensor:
+    score = score.clamp(-_MAX_SCORE, _MAX_SCORE)
+    return ((_LINEAR + _CUBIC * score * score) * score).exp()
 
 
 def draw_imputations(
@@ -116,14 +122,11 @@ def draw_imputations(
     )
 
     scores, draws = np.clip(0, lower, upper), list[Array]()
-    identity = [
-        np.zeros((column_count, 1)),
-        np.zeros((1, column_count)),
-        np.ones((column_count, 1)),
-    ]
-    mean, parameters = np.zeros((row_count, 1)), identity
+    # The first sweep draws each cell on its own.
+    loadings = np.zeros((column_count, 1))
+    mean, parameters = np.zeros((row_count, 1)), [loadings, loadings.T, loadings + 1]
     for sweep in range(int(burn_in) + _THINNING * (count - 1) + 1):
-        kind = FactorGaussian if len(parameters) > 1 else Gaussian
+        kind = FactorGaussian if has_factors or sweep == 0 else Gaussian
         tensors = list(map(as_tensor, parameters))
         width = 4 * column_count if has_factors else 0
         for rows in iter_row_slices(row_count, width, min_size=MIN_CHUNK_ROWS):

@@ -31,18 +31,26 @@ def resolve_cells(
     get_gaussian: Callable[[], AnyGaussian],
     nan_columns: list[int] | None = None,
 ) -> Tensor:
-    """Return a latent point for each row. A missing cell gets its conditional median."""
+    """Return a latent point for each row. A missing cell gets its conditional median.
+
+    Given the `nan_columns`, it does not branch on the values.
+    """
+    may_branch = nan_columns is None
     if nan_columns is None:
         nan_columns = y.isnan().any(1).nonzero()[:, 0].tolist()
     tied_columns = maps.tied_columns if maps.is_gaussian else []
     if not (nan_columns or tied_columns):
         return maps.invert(y, context)
     gaussian, is_missing = get_gaussian(), y != y
-    cells = maps.locate_cells(
-        torch.where(is_missing, 0.0, y), context, with_intervals=bool(tied_columns)
-    )
-    columns = sorted({*nan_columns, *tied_columns})
-    cells = _settle_cells(_open_cells(cells, is_missing, gaussian), gaussian, columns)
+    known = torch.where(is_missing, 0.0, y) if nan_columns else y
+    if tied_columns and isinstance(gaussian, FactorGaussian):
+        cells = maps.locate_middles(known, context, may_branch)
+    else:
+        cells = maps.locate_cells(known, context, with_intervals=bool(tied_columns))
+    if nan_columns:
+        cells = _open_cells(cells, is_missing, gaussian)
+    columns = sorted({*nan_columns, *tied_columns}) if nan_columns else tied_columns
+    cells = _settle_cells(cells, gaussian, columns)
     if maps.tie_rule == MIDDLE or isinstance(gaussian, FactorGaussian):
         return cells.point
     return sweep_cells(cells, gaussian, columns)[0]
@@ -76,7 +84,8 @@ def integrate_cells(
     cells = _settle_cells(_open_cells(cells, is_unknown, gaussian), gaussian, columns)
     if isinstance(gaussian, FactorGaussian):  # in so many dimensions, further draws add little
         position = compute_kronecker_points(torch.ones_like(context.row_index[:1]), len(y))
-        drawn, log_proposal = sweep_cells(cells._replace(position=position), gaussian, columns)
+        cells = cells._replace(position=position)
+        drawn, log_proposal = sweep_cells(cells, gaussian, columns, with_density=True)
         return log_unit + compute_log_density(drawn, context) - log_proposal
     mean, precision = gaussian.mean.expand_as(y), gaussian.precision / _PROPOSAL_WIDTH**2
     width = (cells.upper - cells.lower) * gaussian.precision.diagonal()[:, None].sqrt()
@@ -98,7 +107,8 @@ def integrate_cells(
             part = Cells(point, lower, upper, part.position)
             log_scale = root[points].diagonal(dim1=1, dim2=2).T.log()
             log_proposal += (log_scale - (score**2 + math.log(2 * math.pi)) * is_open / 2).sum(0)
-        drawn, log_tied = sweep_cells(part, Gaussian(mean[:, points], precision), columns)
+        proposal = Gaussian(mean[:, points], precision)
+        drawn, log_tied = sweep_cells(part, proposal, columns, with_density=True)
         return compute_log_density(drawn, context.select_points(points)) - log_proposal - log_tied
 
     if not is_wide.all():

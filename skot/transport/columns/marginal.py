@@ -6,10 +6,9 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.ndimage import median_filter
 from scipy.special import ndtr, ndtri
 
-from skot._arrays import Array
+from skot._arrays import Array, iter_columns
 from skot._table.sample import Sample, select_row_subset
 
 MARGINAL_ROWS = 50_000  # estimate a quantile's level to a quarter of a percent
@@ -17,6 +16,7 @@ MARGINAL_ROWS = 50_000  # estimate a quantile's level to a quarter of a percent
 # A column is discrete if a new row seldom has a new value, as the singletons show (Good, 1953).
 _MAX_NEW_VALUE_RATE, _MAX_VALUE_COUNT = 0.05, 256
 _LARGE_ATOM, _MIN_ATOM_SCORE = 0.1, 5  # a mass, and standard errors above the adjacent values
+_WINDOW = np.arange(-3, 4)  # the offsets of those adjacent values
 _LARGE_EDGE = 0.02  # of the rows: an outer atom with this many shows no sign of a fading tail
 _EDGE_ROWS = 100  # the outermost, whose spacings show whether the density vanishes
 _KNOT_SPACING = 0.125  # in normal scores
@@ -151,16 +151,18 @@ def _make_knot_levels(row_count: float, has_extremes: bool) -> Array:
 def estimate_supports(sample: Sample, label_columns: Collection[int] = ()) -> list[Support]:
     """Return what each column's observed cells hold. `label_columns` hold codes of labels."""
     rows, supports = select_row_subset(len(sample.weight), MARGINAL_ROWS), []
-    lower, upper = np.nanmin(sample.values, 0).tolist(), np.nanmax(sample.values, 0).tolist()
-    for j, (column, *extremes) in enumerate(zip(sample.values.T, lower, upper)):
+    for j, column in enumerate(iter_columns(sample.values)):
+        extremes = float(np.fmin.reduce(column)), float(np.fmax.reduce(column))
         # A subsample would miss a rare label.
         subset = slice(None) if j in label_columns else rows
         column, weight = column[subset], sample.weight[subset]
         is_observed = ~np.isnan(column)
         if not is_observed.any():
-            column, weight, is_observed = np.array(extremes), np.ones(2), np.ones(2, bool)
-        marginal = Marginal.from_column(column[is_observed], weight[is_observed])
-        supports.append(_estimate_support(marginal, extremes[0], extremes[1], j in label_columns))
+            column, weight = np.array(extremes), np.ones(2)
+        elif not is_observed.all():
+            column, weight = column[is_observed], weight[is_observed]
+        marginal = Marginal.from_column(column, weight)
+        supports.append(_estimate_support(marginal, *extremes, j in label_columns))
     return supports
 
 
@@ -202,11 +204,14 @@ def _find_atoms(marginal: Marginal) -> Array:
     count, mass = marginal.count, marginal.mass
     # The repeats of a whole row were merged into one row's weight.
     is_large = (mass >= _LARGE_ATOM) & ((count >= 3) | (mass >= 3 * np.median(mass)))
-    if count.max() < 3:
-        return is_large
-    expected = median_filter(count, 7, mode="mirror")
-    is_excessive = count - expected > _MIN_ATOM_SCORE * np.sqrt(expected) + np.log(len(count)) / 2
-    return is_large | is_excessive
+    repeated = np.flatnonzero(count > _MIN_ATOM_SCORE + 1)
+    # Each one's window is mirrored at the ends.
+    window = np.abs(repeated[:, None] + _WINDOW) % max(2 * len(count) - 2, 1)
+    window = np.minimum(window, 2 * len(count) - 2 - window)
+    expected = np.sort(count[window])[:, len(_WINDOW) // 2]
+    margin = _MIN_ATOM_SCORE * np.sqrt(expected) + np.log(len(count)) / 2
+    is_large[repeated] |= count[repeated] - expected > margin
+    return is_large
 
 
 def _is_edge_bounded(values: Array, count: Array, is_atom: Array) -> bool:

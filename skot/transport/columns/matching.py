@@ -18,6 +18,7 @@ from skot.transport.columns.categories import Categories
 from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.curves import Knots
 from skot.transport.columns.equalities import find_equalities
+from skot.transport.columns.histograms import ScoreHistograms
 from skot.transport.columns.marginal import MARGINAL_ROWS, Marginal, Support
 from skot.transport.columns.metric import MetricSpaceSample, compute_mean_and_std
 from skot.transport.conditions.encoder import Encoder
@@ -62,6 +63,7 @@ class MarginalMatchingProblem:
 def make_matching_problem(
     moved: Sample, reference: Sample, encoder: Encoder, supports: list[Support]
 ) -> MarginalMatchingProblem:
+    reference = reference.select_dense_rows()
     categories = Categories.from_sample(moved, encoder, _MIN_CATEGORY_ROWS)
     groups = group_row_indices(
         encoder.find_categories(reference.conditions), len(categories.choice)
@@ -121,16 +123,26 @@ def compute_unreachable_distance(problem: MarginalMatchingProblem) -> float:
 
 
 def match_ranks(
-    latent: MarginalMatchingProblem, is_missed: Array, metric: MetricSpaceSample, target: Sample
+    latent: MarginalMatchingProblem,
+    is_missed: Array,
+    metric: MetricSpaceSample,
+    target: Sample,
+    histograms: ScoreHistograms | None,
 ) -> Matching:
-    """Return the target's own curves, moved from its latent quantiles to those of ∇g's output."""
+    """Return the target's own curves, moved from its latent quantiles to those of ∇g's output.
+
+    If `latent` holds a subset of a large source, `histograms` count that output on many more.
+    """
     # A category gets its own set of curves if it has one on either side.
     choices = np.c_[latent.choice, metric.maps.choice.numpy()]
     sets, choice = np.unique(choices, axis=0, return_inverse=True)
     knots = {}
     for j, curves in metric.knots.items():
         knots[j] = [curves[k]._replace(domain=latent.supports[j].domain) for k in sets[:, 1]]
-        if is_missed[j]:
+        if is_missed[j] and histograms is not None:
+            pairs = zip(knots[j], sets[:, 0])
+            knots[j] = [item._replace(x=histograms.move_scores(item.x, k, j)) for item, k in pairs]
+        elif is_missed[j]:
             marginals = latent.estimate_marginals(j, _ROUNDING)
             knots[j] = [_move_knots(item, *marginals[k]) for item, k in zip(knots[j], sets[:, 0])]
     maps = _make_constrained_maps(knots, choice.ravel(), target, metric.sample)
@@ -212,7 +224,7 @@ def _make_constrained_maps(
     )
     for j in (j for item in equalities for j in item.columns):
         knots.setdefault(j, [Knots.from_slope(1.0)] * len(next(iter(knots.values()))))
-    maps = ColumnMaps.from_knots(dict(sorted(knots.items())), choice)
+    maps = ColumnMaps.from_knots(knots, choice)
     return maps.add_equalities(equalities, compute_mean_and_std(latent)[1]) if equalities else maps
 
 

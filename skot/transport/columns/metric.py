@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from skot._arrays import Array, compute_column_means, iter_row_slices
+from skot._arrays import Array, compute_column_means, iter_columns, iter_row_slices
+from skot._factors import is_wide
+from skot._table.containers import get_column
 from skot._table.sample import (
     Sample,
 )
@@ -13,7 +15,7 @@ from skot._training import as_tensor
 from skot.transport.columns.categories import MIN_CURVE_ROWS, Categories, iter_shrunk_columns
 from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.curves import Knots
-from skot.transport.columns.imputation import draw_imputations
+from skot.transport.columns.imputation import MIN_CHUNK_ROWS, draw_imputations
 from skot.transport.columns.marginal import MARGINAL_ROWS, Marginal, Support
 from skot.transport.columns.mixture import fit_smooth_knots
 from skot.transport.columns.outliers import compress_tails, make_tail_knots
@@ -32,7 +34,7 @@ _EXPECTED_CROSSINGS = 3  # rows that a normal column would have beyond zero, had
 class MetricSpaceSample:
     """A sample in working coordinates, and the curves that lead back to the user's."""
 
-    sample: Sample
+    sample: Sample  # of a large one, only its dense rows
     knots: dict[int, list[Knots]]
     maps: ColumnMaps
     training_sample: Sample  # with several imputations of each row, if it has ties
@@ -107,15 +109,16 @@ def compute_pooled_std(*samples: Sample) -> Array:
 
 def scale_sample(sample: Sample, unit: Array, bulk: Array | None = None) -> MetricSpaceSample:
     """Divide each column by its `unit`, and compress any values beyond the limits `bulk`."""
+    all_values, sample = sample.values, sample.select_dense_rows()
     values, knots = sample.values, dict[int, list[Knots]]()
     if (unit != 1).any():
         values = values / unit
         knots = {j: [Knots.from_slope(scale)] for j, scale in enumerate(unit)}
     for j in [] if bulk is None else np.flatnonzero(np.isfinite(bulk).any(0)).tolist():
-        column = sample.values[:, j].astype(np.float64)
+        column = get_column(all_values, j).astype(np.float64)
         knots[j] = [make_tail_knots(column, bulk[:, j], unit[j])]  # type: ignore[index]
         values = values.astype(np.float64, copy=values is sample.values)
-        values[:, j] = compress_tails(column, knots[j][0])
+        values[:, j] = compress_tails(sample.values[:, j], knots[j][0])
     sample, maps = sample._replace(values=values), ColumnMaps.from_knots(knots, np.zeros(1, int))
     return MetricSpaceSample(sample, knots, maps, sample, unit)
 
@@ -130,7 +133,7 @@ def ignore_constant_columns(
             latent = metric.sample.values[:1, j].astype(np.float64)
             point = latent, np.array([support.minimum]), np.array([0.5])
             knots[j] = [Knots(*point, np.zeros(1), support.atom_domain)] * set_count
-    maps = ColumnMaps.from_knots(dict(sorted(knots.items())), metric.maps.choice.numpy())
+    maps = ColumnMaps.from_knots(knots, metric.maps.choice.numpy())
     return replace(metric, knots=knots, maps=replace(maps, is_gaussian=metric.maps.is_gaussian))
 
 
@@ -138,40 +141,72 @@ def rank_sample(
     sample: Sample, supports: list[Support], categories: Categories, encoder: Encoder
 ) -> MetricSpaceSample:
     """Convert each column to its normal scores within its category."""
-    lower, upper, knots = compute_normal_scores(sample, supports, categories)
+    knots = fit_rank_curves(sample, supports, categories)
     maps = replace(ColumnMaps.from_knots(knots, categories.choice), is_gaussian=True)
+    if sample.is_large or is_wide(sample.size, len(supports)):  # the curves are quicker than ranks
+        lower, upper = _locate_rows(sample := sample.select_dense_rows(), maps, encoder)
+    else:
+        lower, upper = compute_normal_scores(sample, supports, categories)
     first, training_sample = _impute_ties(sample, lower, upper, encoder)
     return MetricSpaceSample(first, knots, maps, training_sample, np.ones(len(supports)))
 
 
-def compute_normal_scores(
+def fit_rank_curves(
     sample: Sample, supports: list[Support], categories: Categories
-) -> tuple[Array, Array, dict[int, list[Knots]]]:
-    """Return both ends of each cell's interval of normal scores, and the curves back to values.
-
-    A missing cell's interval is the whole line.
-    """
-    lower, upper = np.full((2, *sample.values.shape[::-1]), np.inf) * [[[-1]], [[1]]]
-    knots, weight = {}, sample.weight
-    for j, (column, support) in enumerate(zip(np.ascontiguousarray(sample.values.T), supports)):
+) -> dict[int, list[Knots]]:
+    """Return each varying column's curves from normal scores back to its observed values."""
+    knots = {}
+    for j, (column, support) in enumerate(zip(iter_columns(sample.values), supports)):
         if support.is_constant:
-            lower[j] = upper[j] = support.minimum
             continue
-        row_sets = [rows[~np.isnan(column[rows])] for rows in categories.rows]
-        is_own = [k == 0 or len(rows) >= MIN_CURVE_ROWS for k, rows in enumerate(row_sets)]
-        row_sets = [rows for rows, flag in zip(row_sets, is_own) if flag]
-        for rows in row_sets:  # a category's own scores replace the common ones
-            lower[j, rows], upper[j, rows] = compute_score_intervals(
-                column[rows], weight[rows], support
-            )
+        row_sets, is_own = _select_observed_rows(column, categories)
         if not support.is_discrete:  # a subsample would miss a rare value
             row_sets = Categories(row_sets, categories.choice).subsample_row_sets()
         own = [
             fit_rank_knots(Marginal.from_column(*part), support)
-            for part in iter_shrunk_columns(column, weight, row_sets, support)
+            for part in iter_shrunk_columns(column, sample.weight, row_sets, support)
         ]
         knots[j] = [own[k] for k in (np.cumsum(is_own) - 1) * is_own]
-    return lower.T, upper.T, knots
+    return knots
+
+
+def compute_normal_scores(
+    sample: Sample, supports: list[Support], categories: Categories
+) -> tuple[Array, Array]:
+    """Return both ends of each cell's interval of normal scores: the whole line for a NaN."""
+    lower, upper = np.full((2, *sample.values.shape[::-1]), np.inf) * [[[-1]], [[1]]]
+    for j, (column, support) in enumerate(zip(iter_columns(sample.values), supports)):
+        if support.is_constant:
+            lower[j] = upper[j] = support.minimum
+            continue
+        # A category's own scores replace the common ones.
+        for rows in _select_observed_rows(column, categories)[0]:
+            lower[j, rows], upper[j, rows] = compute_score_intervals(
+                column[rows], sample.weight[rows], support
+            )
+    return lower.T, upper.T
+
+
+def _select_observed_rows(column: Array, categories: Categories) -> tuple[list[Array], list[bool]]:
+    """Return the observed rows of the sets that have enough for a curve, and a mask of those."""
+    is_observed, row_sets = ~np.isnan(column), categories.rows
+    if not is_observed.all():
+        row_sets = [rows[is_observed[rows]] for rows in row_sets]
+    is_own = [k == 0 or len(rows) >= MIN_CURVE_ROWS for k, rows in enumerate(row_sets)]
+    return [rows for rows, flag in zip(row_sets, is_own) if flag], is_own
+
+
+def _locate_rows(sample: Sample, maps: ColumnMaps, encoder: Encoder) -> tuple[Array, Array]:
+    """Return both ends of each cell's interval under the curves of `maps`."""
+    if not maps.columns:
+        return (values := sample.convert_to_float64().values), values
+    context = encoder.make_batch(as_tensor(sample.conditions), with_features=False)
+    lower, upper = np.empty(sample.values.shape), np.empty(sample.values.shape)
+    for rows in iter_row_slices(len(lower), 4 * lower.shape[1], min_size=MIN_CHUNK_ROWS):
+        points = as_tensor(sample.values[rows].T).double()
+        cells = maps.locate_middles(points, context.select_points(rows), may_branch=True)
+        lower[rows], upper[rows] = cells.lower.numpy().T, cells.upper.numpy().T
+    return lower, upper
 
 
 def fit_rank_knots(marginal: Marginal, support: Support) -> Knots:
@@ -210,11 +245,7 @@ def fit_density_coordinates(
         if has_intervals(support) or (unit is None and not support.is_constant):
             knots[j] = fit_density_knots(sample.values[:, j], sample.weight, row_sets, support)
     maps = ColumnMaps.from_knots(knots, categories.choice)
-    context = encoder.make_batch(as_tensor(sample.conditions), with_features=False)
-    lower, upper = np.empty((2, *sample.values.shape))
-    for rows in iter_row_slices(*sample.values.shape):
-        cells = maps.locate_cells(as_tensor(sample.values[rows].T), context.select_points(rows))
-        lower[rows], upper[rows] = cells.lower.numpy().T, cells.upper.numpy().T
+    lower, upper = _locate_rows(sample, maps, encoder)
 
     if unit is not None:
         is_plain = ~np.isin(np.arange(len(supports)), list(knots))
@@ -223,7 +254,7 @@ def fit_density_coordinates(
         for j in range(len(supports)):
             own = [_rescale_knots(item, shift[j], scale[j]) for item in knots.get(j, [])]
             knots[j] = own or [Knots.from_slope(unit[j])] * len(row_sets)
-        maps = ColumnMaps.from_knots(knots := dict(sorted(knots.items())), categories.choice)
+        maps = ColumnMaps.from_knots(knots, categories.choice)
     first, training_sample = (
         part._replace(values=shift + scale * part.values)
         for part in _impute_ties(sample, lower, upper, encoder)

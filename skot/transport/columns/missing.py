@@ -14,7 +14,7 @@ from skot.transport.columns.column_maps import ColumnMaps
 from skot.transport.columns.equalities import Equality, find_equalities
 from skot.transport.columns.imputation import draw_imputations
 from skot.transport.columns.marginal import estimate_supports
-from skot.transport.columns.metric import compute_normal_scores
+from skot.transport.columns.metric import compute_normal_scores, fit_rank_curves
 from skot.transport.conditions.encoder import Encoder
 
 
@@ -40,7 +40,8 @@ def complete_sample(sample: Sample, layout: Layout, name: str) -> tuple[Sample, 
     encoder = Encoder.from_sample(sample, layout.category_count)
     supports = estimate_supports(sample, layout.label_columns)
     categories, equalities = Categories.from_sample(sample, encoder), find_equalities(sample)
-    lower, upper, knots = compute_normal_scores(sample, supports, categories)
+    lower, upper = compute_normal_scores(sample, supports, categories)
+    knots = fit_rank_curves(sample, supports, categories)
     ranges = np.array([[support.minimum, support.maximum] for support in supports])
     for j, curves in knots.items():
         domain = supports[j].domain._replace(lower=ranges[j, 0], upper=ranges[j, 1])

@@ -6,13 +6,13 @@ and a target's are dropped.
 """
 
 import warnings
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from skot._arrays import Array, map_rows
+from skot._arrays import Array, iter_columns
 from skot._outliers import MAX_OUTLIER_FRACTION, MIN_DISTANCE_RATIO, find_tail_edge
+from skot._table.containers import get_column
 from skot._table.duplicates import canonicalize_sample
 from skot._table.layout import Layout
 from skot._table.sample import Sample, find_unique_conditions, group_row_indices
@@ -32,7 +32,7 @@ class Outliers(NamedTuple):
         """Return each column's range without its clusters; infinite on a side that has none."""
         limits = np.full((2, values.shape[1]), np.inf) * [[-1], [1]]
         for (j, sign), rows in self.clusters.items():
-            limits[int(sign > 0), j] = sign * np.max(sign * np.delete(values[:, j], rows))
+            limits[int(sign > 0), j] = sign * np.max(sign * np.delete(get_column(values, j), rows))
         return limits
 
 
@@ -105,29 +105,22 @@ def _measure_tails(sample: Sample, layout: Layout) -> dict[tuple[int, int], _Tai
     medians = np.zeros((len(cells), sample.values.shape[1]))
     for k, rows in enumerate(group_row_indices(cell, len(cells))):
         if len(rows) >= _MIN_CATEGORY_ROWS:
-            medians[k] = np.median(sample.values[rows[: _MAX_ROW_COUNT // 4]], axis=0)
+            head = sample.take(rows[: _MAX_ROW_COUNT // 4]).select_dense_rows()
+            medians[k] = np.median(head.values, axis=0)
 
-    def compute_offsets(rows: Array | slice) -> Array:
-        return (sample.values[rows] - medians[cell[rows]]) * is_measured[rows, None]
-
-    head = compute_offsets(slice(_MAX_ROW_COUNT))
-    low, high = head.min(0), head.max(0)
-    is_extreme = map_rows(
-        lambda rows: ((part := compute_offsets(rows)) != np.clip(part, low, high)).any(1),
-        *sample.values.shape,
-    )
-    offsets = np.vstack([head, compute_offsets(np.flatnonzero(is_extreme))]).T.copy()
-
-    tails = {}
-    for j, sign in product(range(len(offsets)), (1, -1)):
-        column, none = sign * offsets[j], np.zeros(0, int)
-        edge, cluster_size = find_tail_edge(column)
-        limit = MIN_DISTANCE_RATIO * min(edge, np.quantile(column, 0.995, method="lower"))
-        if j in layout.label_columns or not 0 < limit < column.max():
-            tails[j, sign] = _Tail(none, none, 0.0)
-            continue
-        column = sign * (sample.values[:, j] - medians[cell, j]) * is_measured
-        far_rows = np.flatnonzero(column > limit)
-        outliers = np.flatnonzero(column > MIN_DISTANCE_RATIO * edge) if cluster_size else none
-        tails[j, sign] = _Tail(outliers, far_rows, sample.weight[far_rows].sum())
+    tails, none = {}, np.zeros(0, int)
+    for j, column in enumerate(iter_columns(sample.values)):
+        offsets = (column - medians[cell, j]) * is_measured
+        head = offsets[:_MAX_ROW_COUNT]
+        probed = np.r_[head, offsets[(offsets < head.min()) | (offsets > head.max())]]
+        for sign in 1, -1:
+            edge, cluster_size = find_tail_edge(tail := sign * probed)
+            limit = MIN_DISTANCE_RATIO * min(edge, np.quantile(tail, 0.995, method="lower"))
+            if j in layout.label_columns or not 0 < limit < tail.max():
+                tails[j, sign] = _Tail(none, none, 0.0)
+                continue
+            far_rows = np.flatnonzero(sign * offsets > limit)
+            is_outlier = sign * offsets > MIN_DISTANCE_RATIO * edge
+            outliers = np.flatnonzero(is_outlier) if cluster_size else none
+            tails[j, sign] = _Tail(outliers, far_rows, sample.weight[far_rows].sum())
     return tails

@@ -149,7 +149,7 @@ class Encoder:
         index = search_range(
             self.combinations, keys, start, start + (count - 1), depth, right=False
         )
-        return torch.where(self.combinations[index] == keys, index, count)
+        return torch.where(self.combinations[index] == keys, index.long(), count)
 
     def check_conditions(self, layout: Layout, table: Table) -> Array:
         """Return the codes of the table's conditions. Warn of an unseen combination."""

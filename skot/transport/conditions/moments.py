@@ -209,9 +209,8 @@ def _fit_subspace(x: _Moments, y: _Moments, previous: LatentTransform | None) ->
     weights = [weight / weight.sum() for weight in weights]
     sizes = [min(item.sample.size, _MAX_SUBSPACE_ROWS) for item in (x, y)]
     models = list(map(compute_factor_parameters, residuals, weights, sizes))
-    noise_stds = [model[-1][:, 0] for model in models]
     earlier = None if previous is None else previous.subspace
-    subspace = fit_subspace(residuals, weights, noise_stds, row_count, earlier)
+    subspace = fit_subspace(residuals, weights, models, row_count, earlier)
     if subspace is not None:
         x.factors, y.factors = (list(map(as_tensor, model)) for model in models)
     return subspace

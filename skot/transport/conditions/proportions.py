@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import euclidean_distances, pairwise_distances_argmin
 
-from skot._arrays import Array, to_dense
+from skot._arrays import Array, map_rows, to_dense
 from skot._table.equal_rows import find_distinct_rows
 from skot._table.sample import Sample, group_row_indices
 from skot.transport.conditions.encoder import Encoder
@@ -64,7 +64,11 @@ def _reweight_groups(target: Sample, category: Array, proportions: Array) -> Sam
 
 
 def _find_nearest_center(values: Array, centers: Array, scale: Array) -> Array:
-    return pairwise_distances_argmin((values - centers[0]) / scale, (centers - centers[0]) / scale)
+    def find_in_chunk(rows: slice) -> Array:
+        return pairwise_distances_argmin((to_dense(values[rows]) - centers[0]) / scale, scaled)
+
+    scaled = (centers - centers[0]) / scale
+    return map_rows(find_in_chunk, *values.shape)
 
 
 def cluster_sample(

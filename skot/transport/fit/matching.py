@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from skot._arrays import Array
 from skot._table.sample import Sample
 from skot.transport.columns import matching
 from skot.transport.columns import metric as metrics
 from skot.transport.columns.column_maps import ROW_HASH, ROW_ORDER, ColumnMaps
 from skot.transport.columns.equalities import find_equalities
+from skot.transport.columns.histograms import ScoreHistograms
 from skot.transport.columns.marginal import MARGINAL_ROWS, Domain, Marginal, Support
 from skot.transport.columns.metric import compute_mean_and_std, is_near_bound
 from skot.transport.context import ConditionBatch
@@ -86,12 +88,31 @@ def match_target(result: MapTrainingResult, moved: Sample, is_forced: bool) -> m
     if is_missed.any() or matching.has_missed_column(working, result.pair.size):
         is_missed |= matching.find_matchable_columns(working)
     if target.working.maps.is_gaussian:
-        maps, matched = matching.match_ranks(working, is_missed, target.working, target.sample)
+        source = result.source.sample
+        histograms = _count_moved_scores(model, source, working.choice) if source.is_large else None
+        maps, matched = matching.match_ranks(
+            working, is_missed, target.working, target.sample, histograms
+        )
         return matching.Matching(replace(maps, tie_rule=ROW_HASH), matched)
     in_units = moved._replace(values=moved.values * target.working.unit)
     problem = matching.make_matching_problem(moved, target.sample, model.encoder, supports)
     is_crossed = matching.find_crossed_columns(in_units, supports) & (result.metric != "rank")
     return matching.match_target(problem, is_missed, is_crossed, target.working)
+
+
+def _count_moved_scores(model: TransportMap, source: Sample, choice: Array) -> ScoreHistograms:
+    """Apply ∇g to a large source in chunks. `choice` has the set of each category."""
+    source = source.select_streamed_rows()
+    histograms = ScoreHistograms(choice.max() + 1, source.values.shape[1])
+
+    def count_chunk(x: Tensor, context: ConditionBatch) -> Tensor:
+        moved = model.gradient.forward(model.to_source_space(x, context), context)
+        weight = source.weight[context.row_index.numpy()]
+        histograms.add_rows(moved.numpy().T, weight, choice[context.category.numpy()])
+        return moved[0]
+
+    model.apply_to_rows(count_chunk, source.values, source.conditions)
+    return histograms
 
 
 def _subsample(model: TransportMap, sample: Sample) -> Sample:

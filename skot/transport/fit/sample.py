@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
-from skot._arrays import Array
+from skot._arrays import Array, has_nan
 from skot._table.duplicates import canonicalize_sample
 from skot._table.layout import Layout
 from skot._table.sample import Sample
@@ -128,11 +129,19 @@ def finish_sample_map(
 
 
 def _clip_sample(sample: Sample, limits: Array | None) -> Sample:
-    return sample if limits is None else sample._replace(values=np.clip(sample.values, *limits))
+    if limits is None:
+        return sample
+    if not sparse.issparse(sample.values):
+        return sample._replace(values=np.clip(sample.values, *limits))
+    values = sparse.csr_array(sample.values, copy=True)
+    values.data = np.clip(values.data, *limits[:, values.indices])
+    return sample._replace(values=values)
 
 
 def _check_empty_columns(source: Sample, target: Sample, layout: Layout, name: str) -> None:
-    is_empty = [np.isnan(np.fmin.reduce(sample.values)) for sample in (source, target)]
+    if not has_nan(target.values):
+        return
+    is_empty = [np.isnan(np.fmin.reduce(s.select_dense_rows().values)) for s in (source, target)]
     if (is_lost := is_empty[1] & ~is_empty[0]).any():
         column = layout.get_column_label(layout.movable[is_lost.argmax()])
         raise ValueError(f"{name} has only NaN in {column}, in which X has values to transport.")

@@ -30,7 +30,7 @@ from skot.transport.brenier.training import (
     make_affine_result,
     train_potential,
 )
-from skot.transport.columns.column_maps import ColumnMaps
+from skot.transport.columns.column_maps import ROW_ORDER, ColumnMaps
 from skot.transport.columns.marginal import Support
 from skot.transport.columns.metric import MetricSpaceSample
 from skot.transport.conditions.effects import refine_knots
@@ -88,7 +88,7 @@ class Pairs(NamedTuple):
 
 def mark_replicates(sample: Sample, layout: Layout, settings: TransportSettings) -> Sample:
     """Group the rows that count as one observation, unless the sample has groups already."""
-    if sample.has_groups:
+    if sample.has_groups or sample.is_large:
         return sample
     values = rankdata(sample.values, axis=0) if settings.metric == "rank" else sample.values
     group = find_replicate_groups(sample.conditions[:, ~layout.categorical], values)
@@ -132,17 +132,25 @@ def learn_map(
     previous = None if start is None else start.model.gradient.coordinates
     samples = [source.working.training_sample, target.working.training_sample]
     encoded, coordinates = _fit_coordinates(samples, pair, encoder, previous)
+    maps = source.working.maps, target.working.maps, target.working.maps
+    affine = GradientMap(coordinates, make_affine_result(len(coordinates.std)).potential)
+    model = TransportMap(encoder, affine, *maps, ColumnMaps.make_identity())
     with use_device(settings.training.device) as device:
         if len(coordinates.std) == 0 or settings.training.step_count_fraction == 0:
             trained = make_affine_result(len(coordinates.std))
         else:
             like = torch.empty(0, dtype=torch.float32, device=device)
-            gain = source.working.imputation_gain
+            gain, size = source.working.imputation_gain, pair.size
+            if source.sample.is_large or target.sample.is_large:
+                latent = _stream_latent_samples(model, pair, like)
+                size = min(size, *(len(side.all_rows.weight) for side in latent))
+            else:
+                latent = _split_latent_samples(samples, encoded, coordinates, pair, encoder, like)
             problem = LatentProblem(
-                *_split_latent_samples(samples, encoded, coordinates, pair, encoder, like),
+                *latent,
                 as_tensor(coordinates.std.numpy(), like),
                 PotentialParametrization(as_tensor(coordinates.coordinate_scale.numpy(), like)),
-                pair.size * gain**0.5,
+                size * gain**0.5,
                 gain,
             )
             networks = None if start is None else start.networks
@@ -153,8 +161,7 @@ def learn_map(
     gradient = GradientMap(coordinates, trained.potential)
     if trained.networks is not None and encoder.category_count > 1:
         gradient = _match_category_means(gradient, encoder, source.working.sample)
-    maps = source.working.maps, target.working.maps, target.working.maps
-    model = TransportMap(encoder, gradient, *maps, ColumnMaps.make_identity())
+    model = replace(model, gradient=gradient)
     return MapTrainingResult(model, trained, pair, source, target, settings.metric, proportions)
 
 
@@ -197,6 +204,33 @@ def _split_latent_samples(
                     validation=_convert_to_latent(held_out, encoder.encode(held_out), side, like),
                 )
     return results[0], results[1]
+
+
+def _stream_latent_samples(
+    model: TransportMap, pair: Pair, like: torch.Tensor
+) -> tuple[Split[LatentSample], Split[LatentSample]]:
+    """Return the latent points of a large pair, one dense chunk at a time."""
+
+    def convert_sample(
+        sample: Sample, maps: ColumnMaps, side: AffineTransform
+    ) -> Split[LatentSample]:
+        def convert_chunk(x: torch.Tensor, context: ConditionBatch) -> torch.Tensor:
+            return side.to_latent(model.resolve_points(drawing, side, x, context), context)
+
+        drawing, rows = replace(maps, tie_rule=ROW_ORDER), split_rows(sample)
+        latent = model.apply_to_rows(convert_chunk, sample.values, sample.conditions, np.float32)
+        features, _, cell = model.encoder.encode(sample)
+        cells = torch.from_numpy(cell).to(like.device)
+        points = LatentSample(
+            as_tensor(latent, like), cells, as_tensor(features, like), sample.weight
+        )
+        return Split(*map(points.take, rows[:3]), rows.validation_fraction)  # type: ignore
+
+    coordinates = model.gradient.coordinates
+    return (
+        convert_sample(pair.source.select_streamed_rows(), model.source, coordinates.source),
+        convert_sample(pair.target.select_streamed_rows(), model.target, coordinates.target),
+    )
 
 
 def _match_category_means(gradient: GradientMap, encoder: Encoder, source: Sample) -> GradientMap:
