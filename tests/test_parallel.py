@@ -18,7 +18,7 @@ X, y = make_regression_data(60)
 
 @pytest.fixture(scope="module")
 def dask():
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
     with LocalCluster(host="127.0.0.1", **options) as cluster, Client(cluster):
         yield
 
@@ -57,5 +57,6 @@ def test_workers_limit_their_thread_count(monkeypatch):
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     model = skot.PerturbedMartingaleDRO(solver="torch", max_iter=8)
-    actual = cross_validate(model, X, y, cv=2, scoring=count_threads, n_jobs=2)["test_score"]
+    folds = [(range(30), range(30, 60))]  # one, since each worker takes seconds to load torch
+    actual = cross_validate(model, X, y, cv=folds, scoring=count_threads, n_jobs=2)["test_score"]
     assert actual.max() <= max(joblib.cpu_count() // 2, 1)

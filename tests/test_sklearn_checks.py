@@ -34,7 +34,7 @@ ESTIMATORS = [
     TransportRegressor(transport=ICNNTransport(**QUICK), cv=2),
     TransportRegressor(Ridge(), transport=ICNNTransport(**QUICK), cv=2),
     PerturbedMartingaleDROCV(),
-    PerturbedMartingaleDROClassifierCV(epsilons=[0.1]),
+    PerturbedMartingaleDROClassifierCV([0.01, 0.1], [0.1], cv=2),
 ]
 
 

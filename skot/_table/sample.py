@@ -186,6 +186,9 @@ def draw_normal_sample(source: Sample) -> Sample:
         draws = ndtri(qmc.Sobol(feature_count, seed=0).random_base2(exponent) + 2.0**-31)
         draws -= draws.mean(0)
         draws = draws @ np.linalg.inv(np.linalg.cholesky(draws.T @ draws / len(draws))).T
-        draws = np.random.default_rng(0).permutation(draws)
+        # Shuffling hides the sequence's period from the conditions. Within blocks, it leaves the
+        # first rows, which are held out, evenly spread.
+        order = np.random.default_rng(0).permuted(np.arange(len(draws)).reshape(-1, 64), axis=1)
+        draws = draws[order.ravel()]
     conditions = np.zeros((len(draws), source.conditions.shape[1]))
     return Sample.from_arrays(draws, conditions, np.full(len(draws), 1 / len(draws)))

@@ -16,7 +16,8 @@ from skot.regression.cross_fit import CrossFitOptions, Folds, TrainingSet, cross
 from skot.regression.forest import Forest
 from skot.regression.network import FoldNetworks, fit_fold_networks
 
-_TREE_COUNT, _BOOSTING_ROUNDS = 50, 150  # the folds share twice as many trees
+_TREE_COUNT = 40  # the folds share twice as many
+_BOOSTING_ROUNDS, _BOOSTING_RATE = 80, 0.16
 _MAX_ISOLATED_ROWS = 3
 _MAX_LEAF_COUNT = 3000  # about, in a tree of the forest, which bounds its memory
 
@@ -81,7 +82,8 @@ def fit_blended_mean(
 
     def make_booster(fit_index: int) -> BaseEstimator:
         return HistGradientBoostingRegressor(
-            max_iter=min(_BOOSTING_ROUNDS, row_count // 3 + 1),
+            learning_rate=_BOOSTING_RATE,
+            max_iter=min(_BOOSTING_ROUNDS, row_count // 5 + 1),
             max_leaf_nodes=int(np.clip(row_count**0.4, 4, 63)),
             min_samples_leaf=10,
             max_features=0.7,

@@ -20,8 +20,8 @@ from skot._training import (
 )
 from skot.regression.cross_fit import CrossFitOptions, Folds, TrainingSet
 
-_WIDTHS, _LEARNING_RATE = (64, 64), 0.02
-_STEPS_PER_ROW, _MAX_STEPS = 2, 2400
+_WIDTHS, _LEARNING_RATE = (64, 64), 0.03
+_STEPS_PER_ROW, _MAX_STEPS = 2, 1100
 _REFIT_FRACTION, _REFIT_LEARNING_RATE = 0.2, 0.005
 _PRIOR_ROWS = 150  # the weight decay is this over the row count
 
@@ -68,7 +68,7 @@ def fit_fold_networks(
         networks = map_tensors(Tensor.requires_grad_, networks)
         optimizer = make_adam(*networks)
         optimizer.param_groups[0]["weight_decay"] = min(_PRIOR_ROWS / row_count, 1.0)
-        batch_size = int(np.clip(row_count // 200, 64 if len(folds) > 5 else 128, 1024))
+        batch_size = int(np.clip(row_count // 200, 80 if len(folds) > 5 else 160, 1024))
         batches = iter_batches(
             np.ones(row_count) if weight is None else weight, batch_size, rng, like
         )

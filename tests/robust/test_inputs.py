@@ -136,7 +136,7 @@ def test_sparse_is_never_densified():
     rng = np.random.default_rng(0)
     index = np.repeat(np.arange(5000), 10), rng.integers(20_000, size=50_000)
     X = sparse.csr_array((rng.random(50_000), index))
-    y = X @ rng.normal(size=X.shape[1])
+    y = X @ rng.normal(size=X.shape[1]) + rng.normal(size=5000)
     tracemalloc.start()
     fitted = PerturbedMartingaleDRO().fit(X, y)
     peak = tracemalloc.get_traced_memory()[1]

@@ -144,10 +144,10 @@ def make_instrument_data(feature_count, row_count=150):
     return X, y, Z + (1 + 0.3 * rng.normal(size=(row_count, 2))) @ (drifts + loadings[0]), truth
 
 
-@pytest.mark.parametrize("feature_count", [20, 400])
+@pytest.mark.parametrize("shape", [(20, 150), (170, 80)], ids=["tall", "wide"])
 @pytest.mark.parametrize("estimator", REGRESSORS + CLASSIFIERS)
-def test_unlabelled_rows_protect_against_a_drift(estimator, feature_count):
-    X, y, Z, truth = make_instrument_data(feature_count)
+def test_unlabelled_rows_protect_against_a_drift(estimator, shape):
+    X, y, Z, truth = make_instrument_data(*shape)
     y, truth = (y > 0, truth > 0) if estimator in CLASSIFIERS else (y, truth)
     assert estimator().fit(X, y).score(Z, truth) < 0.75
     assert estimator().fit(X, y, X_target=Z).score(Z, truth) > 0.85

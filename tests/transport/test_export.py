@@ -50,8 +50,9 @@ KINDS = {
 @pytest.fixture(scope="module", params=KINDS)
 def problem(request):
     make_data, options = KINDS[request.param]
-    target = None if request.param == "density" else make_data(400, 1, 0.7)
-    transport = fit_transport(make_data(400, 0), target, max_iter=40, **options)
+    row_count = 40 if request.param == "proportions" else 400  # few knots shorten its 32 searches
+    target = None if request.param == "density" else make_data(row_count, 1, 0.7)
+    transport = fit_transport(make_data(row_count, 0), target, max_iter=40, **options)
     rows = make_data(30, 2)
     return transport, torch.tensor(rows), transport.transform(rows)
 

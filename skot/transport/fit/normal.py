@@ -27,6 +27,8 @@ from skot.transport.model import TransportMap
 from skot.transport.sampling import RowPatterns
 from skot.transport.settings import TransportSettings
 
+_MIN_VALIDATION_DRAWS = 128
+
 
 def fit_onto_normal(
     data: FitInput, settings: TransportSettings, start: WarmStartState | None
@@ -47,6 +49,8 @@ def fit_onto_normal(
     # 2. Pair the rows with normal draws, under each value of the conditions.
     normal = draw_normal_sample(source)
     source, normal = hold_out_rows([source, normal], [is_far, normal.validation], layout, settings)
+    if layout.positions:  # each held-out draw is copied under several conditions
+        normal.validation[max(_MIN_VALIDATION_DRAWS, source.validation.sum() // 4) :] = False
     pairs = pair, encoder, _ = pair_and_encode(
         source, normal, list(range(len(layout.positions))), layout
     )
