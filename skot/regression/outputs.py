@@ -24,7 +24,7 @@ from skot.transport.context import ConditionBatch
 
 _LINEAR_UNIT = 1e6  # times the largest absolute value
 _MAX_LEVEL_COUNT = 20  # an output with more values would too often take a new one
-_LARGE_ATOM, _MEAN_SCORES = 0.25, np.linspace(-3, 3, 25)
+_MIN_PROBIT_ATOM, _MEAN_SCORES = 0.25, np.linspace(-3, 3, 25)
 _UNIT_FACTORS = 1, 1 / 4, 1 / 16  # times the median absolute value
 _MIN_LOG_LIKELIHOOD_GAIN, _ROWS_PER_BIN, _MAX_BIN_COUNT = 4, 40, 10
 
@@ -133,7 +133,7 @@ def draw_equal_rows(weight: Array, max_count: int | None = None) -> Array:
 
 def _needs_own_curve(support: Support) -> bool:
     has_levels = support.is_discrete and len(support.atoms) <= _MAX_LEVEL_COUNT
-    return (has_levels or support.atom_mass >= _LARGE_ATOM) and not support.is_constant
+    return (has_levels or support.atom_mass >= _MIN_PROBIT_ATOM) and not support.is_constant
 
 
 def _choose_unit(y: Array, mean: Array, support: Support) -> float:

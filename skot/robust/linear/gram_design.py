@@ -57,6 +57,7 @@ class GramDesign(Design):
         self._from_basis: Callable[[Array], Array] = np.asarray
         self._to_basis: Callable[[Array], Array] = np.asarray
         self._ridges: dict[float, Callable[[Array], Array]] = {}
+        self._correlations: dict[int, tuple[Array, Array]] = {}
         if self.movable_count >= len(self.weight):
             self._use_row_basis(features.fit_intercept)
         self._update_gram(features)
@@ -160,6 +161,12 @@ class GramDesign(Design):
             basis = basis[:, : len(dependent) - len(redundant)]
             penalty[:k, :k] = basis / (1 / size[:k] @ basis**2) @ basis.T
         return penalty
+
+    def get_correlation(self, y: Array) -> Array:
+        """Return the columns' mean products with a target, which the points of a grid share."""
+        if id(y) not in self._correlations:  # the entry keeps y, so that its id is not reused
+            self._correlations[id(y)] = y, self.weight * y @ self.Z
+        return self._correlations[id(y)][1]
 
     def get_ridge_solver(self, rho: float) -> Callable[[Array], Array]:
         """Solve with the Gram matrix plus rho on the penalised part of its diagonal."""

@@ -26,9 +26,8 @@ class MatrixFreeDesign(Design):
     the others, so a diagonal preconditioner is enough.
     """
 
-    # Less smoothing slows conjugate gradients, and a longer memory costs as much as a product with
-    # Z.
-    defaults = IterationDefaults(1e-6, 1e-4, min_smoothing=0.02, lbfgs_memory=6)
+    # Less smoothing slows conjugate gradients. A longer memory costs as much as a product with Z.
+    defaults = IterationDefaults(1e-6, 1e-4, min_smoothing=0.1, lbfgs_memory=6)
 
     def __init__(self, features: Features) -> None:
         self.Z, self.weight, self.movable_count = (
@@ -38,6 +37,8 @@ class MatrixFreeDesign(Design):
         )
         k = self.movable_count
         self.free = self.Z[:, k:]
+        if self.free.shape[1] == features.fit_intercept:  # sparse products would only add overhead
+            self.free = to_dense(self.free)
         self.free_inverse = compute_scaled_pseudo_inverse(compute_gram(self.free, self.weight))
         self.cross = self.Z.T @ (self.free * self.weight[:, None])  # mean products with Z
         mean, square = features.moments
@@ -70,20 +71,23 @@ class MatrixFreeDesign(Design):
         """Return a diagonal preconditioner, given each row's own curvature."""
         k, weight = self.movable_count, self.weight * curvature
         free_inverse = compute_scaled_pseudo_inverse(compute_gram(self.free, weight))
-        cross = to_dense(self.Z.T @ (self.free * weight[:, None]))[:k]
+        cross = to_dense(self.Z.T @ (self.free * weight[:, None]))[:k].T
         square = (
             weight @ self._squares
             if sparse.issparse(self.Z)
             else compute_mean_squares(self.Z, weight)
         )[:k]
-        variance = np.maximum(square - (cross @ free_inverse * cross).sum(1), 1e-12 * square)
+        variance = np.maximum(square - (free_inverse.dot(cross) * cross).sum(0), 1e-12 * square)
         diagonal = self._floor_rare_variances(variance) + shrinkage
         inverse = np.divide(1, diagonal, out=np.zeros(k), where=diagonal > 0)
 
         def precondition(gradient: Array) -> Array:
             free = free_inverse @ gradient[k:]
-            movable = (gradient[:k] - cross.dot(free)) * inverse
-            return np.concatenate([movable, free - free_inverse @ movable.dot(cross)])
+            step = np.empty_like(gradient)
+            movable = np.subtract(gradient[:k], free.dot(cross), out=step[:k])
+            movable *= inverse
+            step[k:] = free - free_inverse @ cross.dot(movable)
+            return step
 
         return precondition
 
@@ -98,9 +102,8 @@ class MatrixFreeDesign(Design):
     ) -> tuple[Array, LinearMap]:
         precondition = self.make_weighted_preconditioner(hessian.rows, hessian.shrinkage)
         system = self.Z, self.weight, self.movable_count, hessian, right
-        return run_conjugate_gradients(*system, precondition, rtol, _MAX_CG_ITERATIONS)[
-            0
-        ], precondition
+        step, _ = run_conjugate_gradients(*system, precondition, rtol, _MAX_CG_ITERATIONS)
+        return step, precondition
 
     def _floor_rare_variances(self, variance: Array) -> Array:
         """Scaling the rare columns of wide data up would push coef out of the row space."""

@@ -23,7 +23,7 @@ from skot.transport.conditions.encoder import Encoder
 from skot.transport.settings import Metric
 
 _MAX_IMPUTED_ENTRIES = 2**20
-_LARGE_ATOM = 0.05  # of the rows
+_MIN_RANK_ATOM = 0.05  # of the rows: a larger atom makes "rank" the default metric
 _MAX_IMPUTATIONS, _MAX_IMPUTED_ROWS = 8, 40_000  # copies of a tied sample, and their rows
 _SKEWED = 0.5  # beyond four standard errors too
 _MIXED_SCALES = 3  # the ratio of the largest standard deviation to the smallest
@@ -54,7 +54,7 @@ class MetricSpaceSample:
 def choose_pair_metric(supports: list[Support], has_labels: bool) -> Metric:
     """Brenier's theorem covers no source with an atom, and no gradient reaches such a target."""
     masses = [support.atom_mass for support in supports if not support.is_constant]
-    return "rank" if has_labels or max(masses, default=0) >= _LARGE_ATOM else "euclidean"
+    return "rank" if has_labels or max(masses, default=0) >= _MIN_RANK_ATOM else "euclidean"
 
 
 def choose_density_metric(

@@ -126,12 +126,14 @@ class LogisticSolver:
         multiplier = start.multiplier if start and 0 < start.multiplier < np.inf else None
 
         def iter_guesses() -> Iterator[Array]:
-            """Yield any warm start, and a ridge fit to the null model's errors."""
+            """Yield any warm start, and a step along a ridge fit to the null model's errors."""
             yield warm
             curvature = float(weight @ (p * (1 - p)))
             step = design.precondition(descent, curvature, limits.rho / 4 + gain * curvature)
-            if descent @ step > gain * compute_norm(step[:k]):  # or else it does not descend
-                yield null.coef + step
+            size = compute_norm(step[:k])
+            if (slope := descent @ step - gain * size) > 0:
+                spread = math.sqrt(weight @ (p * (1 - p) * (design.Z @ step) ** 2))
+                yield null.coef + slope / (spread + math.sqrt(limits.rho) * size / 2) ** 2 * step
 
         def evaluate(coef: Array) -> tuple[ScalarNewtonSolver, float]:
             point = ScalarInitialPoint(coef, multiplier if coef is warm else None)

@@ -24,6 +24,7 @@ _GRAM_RESOLUTION = 1e-6  # of the variance; a smaller error cancels away in the 
 class LeastSquaresInitialPoint(NamedTuple):
     coef: Array
     residual: Array
+    correlation: Array | None = None  # of the residual with the columns, if it is known
 
 
 def find_least_squares_start(
@@ -45,13 +46,15 @@ def find_least_squares_start(
     )
 
     def evaluate(coef: Array) -> tuple[LeastSquaresInitialPoint, float]:
-        residual, s = y - Z @ coef, compute_norm(coef[:k])
+        residual, s, known = y - Z @ coef, compute_norm(coef[:k]), None
         # The Cauchy–Schwarz bound is cheaper than the risk, and usually low enough.
         mse, rms_shift = weight * residual @ residual, min(limits.epsilon, np.sqrt(limits.rho))
         risk = mse + limits.rho * s * s + 2 * s * rms_shift * np.sqrt(mse)
         if risk > 0.99 * null.risk:
             risk = compute_risk_and_multiplier(residual, s, weight, limits)[0]
-        return LeastSquaresInitialPoint(coef, residual), risk
+        if isinstance(design, GramDesign) and mse > _GRAM_RESOLUTION * null.risk:
+            known = correlation - design.gram @ (coef - level)
+        return LeastSquaresInitialPoint(coef, residual, known), risk
 
     is_exact_fit = null.risk <= _EXACT_FIT * (weight * y @ y)
     start = None if is_exact_fit else find_start(design, limits.rho, null, [guess], evaluate)

@@ -71,7 +71,7 @@ def solve_by_multipliers(
     risk = SmoothedRisk(
         weight, limits, k, s * s, compute_worst_shifts(start.residual, weight, limits)[0]
     )
-    point, history = risk.evaluate_iterate(*start), LBFGSMemory(_MEMORY)
+    point, history = risk.evaluate_iterate(start.coef, start.residual), LBFGSMemory(_MEMORY)
     last_step: Array | None = None
     last_gradient = np.zeros_like(start.coef)
     best, lower, smoothing = Solution(start.coef, np.inf, np.inf, np.nan), 0.0, 1.0

@@ -104,10 +104,11 @@ class SmoothedNewtonSolver:
         self.design, self.rows, self.limits, self.margin = design, rows, limits, margin
         weighted = design.weight * start.residual
         self.mse = weighted @ start.residual
-        self.residual_correlation = weighted @ design.Z
+        known = start.correlation
+        self.residual_correlation = weighted @ design.Z if known is None else known
         mu = _choose_initial_mu(design, start, limits)
         self.risk = SmoothedRisk(rows.weight, limits, design.movable_count, mu)
-        self._set_iterate(self.risk.evaluate_iterate(*start))
+        self._set_iterate(self.risk.evaluate_iterate(start.coef, start.residual))
         # All rows' residuals when some were first inactive, and the steps taken since.
         self.full_residual, self.total_step = start.residual, np.zeros_like(start.coef)
         self.mu_cut, self.last_n_band = _MU_CUT, -1

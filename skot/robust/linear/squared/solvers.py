@@ -47,7 +47,7 @@ class GramSolver:
 
     def _solve_ridge(self, y: Array, limits: Limits) -> Solution:
         design = self.design
-        coef = design.get_ridge_solver(limits.rho)(design.weight * y @ design.Z)
+        coef = design.get_ridge_solver(limits.rho)(design.get_correlation(y))
         s = compute_norm(coef[: design.movable_count])
         risk, multiplier = compute_risk_and_multiplier(
             y - design.Z @ coef, s, design.weight, limits
@@ -56,7 +56,7 @@ class GramSolver:
 
     def _solve_by_newton(self, y: Array, limits: Limits, guess: Array | None) -> Solution:
         design, k = self.design, self.design.movable_count
-        correlation, variance = design.weight * y @ design.Z, design.weight * y @ y
+        correlation, variance = design.get_correlation(y), design.weight * y @ y
         level = np.zeros_like(correlation)
         if len(level) > k:
             level[k:] = make_cholesky_solver(design.regularized_gram[k:, k:])(correlation[k:])
