@@ -162,8 +162,11 @@ def read_fit_input(
         target = target._replace(sample=_choose_storage(target.sample, mostly_zero[1], True))
     if origin == "normal":
         layout, mostly_zero[1] = _learn_decimals(layout, source.values), False
-    nan_columns = np.flatnonzero(np.isnan(source.values.min(0))) if has_nan(source.values) else []
-    layout = replace(layout, nan_columns=list(map(int, nan_columns)), mostly_zero=mostly_zero)
+    if has_nan(source.values):
+        layout = replace(
+            layout, nan_columns=np.flatnonzero(np.isnan(source.values).any(0)).tolist()
+        )
+    layout = replace(layout, mostly_zero=mostly_zero)
     return FitInput(source, origin, target, layout)
 
 

@@ -202,7 +202,7 @@ def _locate_rows(sample: Sample, maps: ColumnMaps, encoder: Encoder) -> tuple[Ar
         return (values := sample.convert_to_float64().values), values
     context = encoder.make_batch(as_tensor(sample.conditions), with_features=False)
     lower, upper = np.empty(sample.values.shape), np.empty(sample.values.shape)
-    for rows in iter_row_slices(len(lower), 4 * lower.shape[1], min_size=MIN_CHUNK_ROWS):
+    for rows in iter_row_slices(len(lower), 4 * sample.values.shape[1], min_size=MIN_CHUNK_ROWS):
         points = as_tensor(sample.values[rows].T).double()
         cells = maps.locate_middles(points, context.select_points(rows), may_branch=True)
         lower[rows], upper[rows] = cells.lower.numpy().T, cells.upper.numpy().T

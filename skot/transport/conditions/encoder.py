@@ -148,8 +148,8 @@ class Encoder:
         start, depth = torch.zeros_like(keys), int(count).bit_length()
         index = search_range(
             self.combinations, keys, start, start + (count - 1), depth, right=False
-        )
-        return torch.where(self.combinations[index] == keys, index.long(), count)
+        ).long()
+        return torch.where(self.combinations[index] == keys, index, count)
 
     def check_conditions(self, layout: Layout, table: Table) -> Array:
         """Return the codes of the table's conditions. Warn of an unseen combination."""

@@ -138,9 +138,9 @@ def _find_barycenter(
     guess = _compute_mean_preimage(training_result, guess, pooled)
     for _ in range(_N_NETWORK_ROUNDS):
         training_result = fit_onto(guess, _ROUND_STEP_FRACTION, start)
-        if groups is not None:
-            # A group that one condition holds then stays at its rows, despite the map's error.
-            guess = training_result.model.forward(pooled.values, codes)
+        # Starting from the rows' own images gives both samples the same sampling noise, which
+        # cancels. It also keeps in place a group that only one condition holds.
+        guess = training_result.model.forward(pooled.values, codes)
         # A round may end before its network beats the affine map. The next goes on with it.
         guess, start = _compute_mean_preimage(training_result, guess, pooled), training_result.start
     return fit_onto(guess, 1, start, source)

@@ -158,7 +158,7 @@ class SmoothedNewtonSolver:
     def _take_step(self, start: SmoothedIterate, step: Array, slope: float) -> None:
         """Search along the step, then remove the inactive rows from the working set."""
         gram_step = self.design.gram @ step
-        mse_slope, mse_curvature = -self.residual_correlation @ step, step @ gram_step
+        mse_slope, mse_curvature = -float(self.residual_correlation @ step), step @ gram_step
         direction = SearchDirection(step, self.rows.Z @ step, mse_slope, mse_curvature)
         point, length = self.risk.search_step_length(start, direction, slope)
 
