@@ -12,7 +12,7 @@ from skot.robust.evaluation.risk import make_robust_scorer, worst_case_distribut
 from skot.transport.estimator import ICNNTransport
 from skot.transport.scorer import make_transport_scorer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ICNNTransport",
