@@ -48,8 +48,8 @@ def sort_equal_rows(is_kept: Array, *tables: Matrix) -> tuple[Array, Array]:
     is_new = np.r_[True, key[1 : len(index)] != key[: len(index) - 1]]
     tied = np.flatnonzero(~is_new)
     for rows in iter_row_slices(len(tied), sum(table.shape[1] for table in tables)):
-        at = tied[rows]
-        is_new[at] = sum((t[index[at]] != t[index[at - 1]]).sum(1) for t in tables) > 0
+        this, previous = index[tied[rows]], index[tied[rows] - 1]
+        is_new[tied[rows]] = np.any([np.ravel((t[this] != t[previous]).sum(1)) for t in tables], 0)
     return index, is_new
 
 

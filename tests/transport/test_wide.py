@@ -151,6 +151,15 @@ def test_large_sparse_table_takes_weights_and_options(options):
     assert np.abs(moved[1:].mean(0) - expected).mean() < tolerance
 
 
+@pytest.mark.usefixtures("few_dense_rows")
+def test_large_dense_table_recovers_the_known_map(monkeypatch):
+    monkeypatch.setattr("skot._table.sample.MAX_FULL_WIDTH", 140)
+    X = draw_source(400, 0)
+    moved = fit_quickly(X, apply_true_map(draw_source(400, 1))).transform(X)
+    assert compute_l2_uvp(moved, apply_true_map(X)) < compute_l2_uvp(X + 1, apply_true_map(X)) / 2
+    assert fit_quickly(X).transform(X).std() == pytest.approx(1, abs=0.15)
+
+
 def make_cells(values, dose):
     obs = pd.DataFrame({"dose": dose}, index=list(map(str, range(len(values)))))
     var = pd.DataFrame(index=[f"gene{j}" for j in range(150)])

@@ -51,7 +51,7 @@ class Cells(NamedTuple):
 class ColumnMaps:
     """Curves for some of a table's columns, by category. The other columns pass unchanged."""
 
-    columns: list[int]  # in increasing order
+    columns: list[int]
     curves: Curves  # for each column, the common curve and then the categories' own
     choice: Tensor  # the index of each category's curve among those of a column
     domain: Tensor  # each field of `Domain`, as a column with a row for each curve's column
@@ -266,11 +266,13 @@ class ColumnMaps:
         return curve + self.choice[category] * count if self.choice.shape[0] > 1 else curve
 
     def _select_rows(self, points: Tensor) -> Tensor:
-        return points if len(self.columns) == points.shape[0] else points[self.columns]
+        return points if self._covers_all_rows(points) else points[self.columns]
 
     def _insert_rows(self, part: Tensor, points: Tensor) -> Tensor:
-        is_whole = len(self.columns) == points.shape[0]
-        return part if is_whole else insert_rows(part, points, self.columns)
+        return part if self._covers_all_rows(points) else insert_rows(part, points, self.columns)
+
+    def _covers_all_rows(self, points: Tensor) -> bool:
+        return self.columns == list(range(points.shape[0]))
 
 
 def compute_kronecker_points(index: Tensor, dimension: int) -> Tensor:
