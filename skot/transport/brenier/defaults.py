@@ -41,7 +41,7 @@ _MANY_DIMENSIONS = 32  # beyond these, a fit needs more steps, and few rows more
 _VERY_MANY_DIMENSIONS = 96  # beyond these, the last layer is better used on directions too
 
 # Steps grow as a power of the rows, and more slowly once time matters more than the last digit.
-_STEPS, _LONG_STEPS = ((8, 0.6), (72, 1 / 3)), ((8, 0.6), (110, 1 / 3))  # the lesser term counts
+_STEPS, _LONG_STEPS = ((8, 0.6), (72, 1 / 3)), ((8, 0.6), (170, 0.29))  # the lesser term counts
 _MIN_STEPS, _MIN_STEPS_IN_ONE_DIMENSION = 100, 400
 _RATE = 0.11
 # A minimax step is several, and a conditional one more expensive. Both are steadier at a lower
@@ -50,6 +50,7 @@ _REDUCED_STEP_FACTOR, _REDUCED_LEARNING_RATE = 0.7, 0.055
 
 # Decay is a prior worth this many rows for each dimension. Biases need less of it than weights.
 _PRIOR_ROWS, _OFFSET_FRACTION, _MAX_DECAY = 400, 0.25, 0.8
+_MIN_WEIGHT_DECAY = 0.012  # below which many dimensions do not lower it further
 _CONDITIONAL_DECAY_FACTOR = 0.5  # conditions must shape a unit before it lowers the loss
 _MAX_KURTOSIS_RATIO = 2  # heavy tails divide the effective sample size by at most this
 # The decay grows over this fraction of the steps, or it would remove units before they had found
@@ -60,7 +61,7 @@ _NOISE_STD_RATIO = 1.2  # times √(dimensions/rows)
 _JUMP_NOISE_STD_RATIO = 5.0  # over √rows
 _MIN_NOISE_STD_RATIO, _MAX_NOISE_STD_RATIO, _MAX_WIDE_NOISE_STD_RATIO = 0.02, 0.15, 0.45
 _TOLERANCE, _MAX_TOLERANCE = 0.017, 0.12  # the first multiplies √dimensions
-_TOLERANCE_ROWS = 200_000  # beyond which the tolerance falls
+_TOLERANCE_ROWS = 200_000, 20_000  # beyond which it falls: for the first step, and for the last
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class TrainingConfig:
     offset_decay: float  # on the units' biases and sharpness
     weight_decay: float  # the same for their input weights
     noise_std_ratio: float  # noise on both samples, as a fraction of their standard deviation
-    tolerance: float  # root mean square residual of the conjugate's maximiser in a training step
+    tolerance: float  # root mean square residual of the conjugate's maximiser in the first step
+    final_tolerance: float  # in the last, where a low learning rate makes accuracy cheap
     n_inner: int
     convexity_penalty: float
     verbose: bool
@@ -144,6 +146,13 @@ def make_training_config(
     while not is_cuda and batch_size * feature_count > _BATCH_ENTRIES and batch_size > _MIN_BATCH:
         batch_size //= 2
     decay = _choose_weight_decay(problem)
+    # The conjugate's bias must stay below the sampling error, which falls with the rows.
+    tolerances = [
+        min(_TOLERANCE * feature_count**0.5, _MAX_TOLERANCE)
+        * size.step_factor
+        * float(np.clip(rows / row_count, 0.05, 1)) ** power
+        for rows, power in zip(_TOLERANCE_ROWS, (0.4, 0.6))
+    ]
     return TrainingConfig(
         training.solver,
         architecture,
@@ -155,12 +164,13 @@ def make_training_config(
         ),
         offset_decay=_OFFSET_FRACTION * decay,
         # In many dimensions each weight is small, and the same decay would erase it.
-        weight_decay=decay * min(1, 2 * _FEW_DIMENSIONS / feature_count) ** 1.5,
+        weight_decay=max(
+            decay * min(1, 2 * _FEW_DIMENSIONS / feature_count) ** 1.5,
+            min(decay, _MIN_WEIGHT_DECAY),
+        ),
         noise_std_ratio=_choose_noise_std_ratio(row_count, feature_count),
-        # The conjugate's bias must stay below the sampling error, which falls with the rows.
-        tolerance=min(_TOLERANCE * feature_count**0.5, _MAX_TOLERANCE)
-        * size.step_factor
-        * float(np.clip(_TOLERANCE_ROWS / row_count, 0.05, 1)) ** 0.4,
+        tolerance=tolerances[0],
+        final_tolerance=tolerances[1],
         n_inner=training.n_inner,
         convexity_penalty=training.convexity_penalty,
         verbose=training.verbose,

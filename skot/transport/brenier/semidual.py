@@ -35,11 +35,7 @@ class SemiDual:
         decay_fraction: Tensor,
         target: LatentSample,
     ):
-        (self.g,), self.parametrization, self.tolerance = (
-            networks,
-            parametrization,
-            config.tolerance,
-        )
+        (self.g,), self.parametrization, self.config = networks, parametrization, config
         self.optimizers = [config.make_optimizer(self.g, decay_fraction)]
         # Each target point's last maximiser, and then its step length.
         self.memory = torch.nn.functional.pad(target.latent, (0, 1), value=1.0)
@@ -55,9 +51,9 @@ class SemiDual:
         if self.step_count % _CHECK_INTERVAL == 0:
             fewer, final = (self.squared_residuals / _CHECK_INTERVAL).sqrt().cpu().tolist()
             self.squared_residuals.zero_()
-            change = (
-                (final > self.tolerance) + (final > 2 * self.tolerance) - (fewer < self.tolerance)
-            )
+            first, last = self.config.tolerance, self.config.final_tolerance
+            tolerance = first + progress * (last - first)
+            change = (final > tolerance) + (final > 2 * tolerance) - (fewer < tolerance)
             self.level = min(max(self.level + change, 0), len(_DESCENT_COUNTS) - 1)
         return loss
 
