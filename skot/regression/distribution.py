@@ -30,6 +30,7 @@ _TREE_COUNT, _LEAF_ROWS, _MAX_LEAF_COUNT = 150, 10, 500  # of the scale's forest
 _MIN_SCALE = 0.02  # of the mean absolute residual
 _PROPOSAL_STD, _TIE_DRAW_COUNT = 1.5, 12  # of e within a tied cell; its mean absolute value is 1
 _PROBIT_DRAW_COUNT = 10
+_MAX_OFFSET = 0.25  # of a probit output's location, in normal scores
 _NORMAL_SCORES = np.linspace(-3, 3, 25)  # at which quantiles are tabulated
 _LOCATION_KNOT_COUNT, _QUANTILE_DRAW_COUNT = 7, 1024
 
@@ -286,3 +287,25 @@ def fit_residual_distribution(
         ).T
         tables.append(table + 1e-9 * _NORMAL_SCORES)
     return distribution._replace(quantiles=np.array(tables))
+
+
+def compute_probit_offsets(
+    distribution: ResidualDistribution, rows: LocationScale, expected_mean: Array
+) -> Array:
+    """Return the shift of each probit output's location that gives these rows the expected mean.
+
+    Imputed scores determine the density, so their noise leaves a rare value's frequency off.
+    """
+    is_probit = np.array([item is not None for item in distribution.outputs.mean_quantiles])
+    offset = np.zeros(len(is_probit))
+    if not is_probit.any():
+        return offset
+    row_count = len(rows.location)
+    # Sobol points are balanced in powers of two.
+    index = np.resize(np.arange(row_count), 4 << row_count.bit_length())
+    normal = np.random.default_rng(0).permutation(draw_normal_points(len(index), len(offset)))
+    latent = distribution.draw_latent(rows.take(index), normal[:, None])[:, 0]
+    for step in _MAX_OFFSET / 2.0 ** np.arange(1, 9):  # bisection
+        mean = distribution.outputs.observe(latent + offset).mean(0)
+        offset += step * np.sign(expected_mean - mean) * is_probit / distribution.outputs.unit
+    return offset

@@ -14,6 +14,7 @@ from skot.regression.distribution import (
     LocationScale,
     ResidualDistribution,
     ScaleModel,
+    compute_probit_offsets,
     fit_residual_distribution,
     fit_scale_model,
     impute_scores,
@@ -102,12 +103,15 @@ def fit_regression_model(
 
     subset = draw_equal_rows(weight, _MAX_SCORE_COUNT)
     distribution = fit_density(density, np.arange(len(Y)))
+    offset = compute_probit_offsets(distribution, rows.take(subset), weight @ Y)
+    scale_model.line[1] += offset
     parts = [(distribution, subset)]
     if groups is not None:  # a density fits its own few groups too well to score them
         folds = make_folds(
             min(_SCORE_FOLD_COUNT, len(np.unique(groups))), Y, Y, groups, options.seed
         )
         parts = [(fit_density(clone(density), a), subset[np.isin(subset, b)]) for a, b in folds]
+    rows = rows._replace(location=rows.location + offset)
     scores = compute_conformal_scores(
         [(item, rows.take(index), Y[index]) for item, index in parts if len(index)]
     )

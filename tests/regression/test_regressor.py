@@ -212,7 +212,7 @@ def test_rare_counts_have_poisson_probabilities():
     assert model.predict_log_density(X, y).mean() == pytest.approx(expected, abs=0.005)
     assert np.abs(model.predict_cdf(X, 0 * y + 0.5) - np.exp(-rate)).mean() < 0.01
     draws = model.sample_y(X, 10, random_state=0)
-    assert draws.mean() == pytest.approx(rate.mean(), rel=0.15)
+    assert draws.mean() == pytest.approx(rate.mean(), rel=0.06)
     assert draws.max() <= 10
 
 
