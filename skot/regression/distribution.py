@@ -290,11 +290,12 @@ def fit_residual_distribution(
 
 
 def compute_probit_offsets(
-    distribution: ResidualDistribution, rows: LocationScale, expected_mean: Array
+    distribution: ResidualDistribution, rows: LocationScale, Y: Array
 ) -> Array:
-    """Return the shift of each probit output's location that gives these rows the expected mean.
+    """Return the shift of each probit output's location that balances draws as Y is balanced.
 
-    Imputed scores determine the density, so their noise leaves a rare value's frequency off.
+    Imputed scores determine the density, so their noise leaves a rare value's frequency off. The
+    balance is the mean sign of the difference from Y's median, which no heavy tail affects.
     """
     is_probit = np.array([item is not None for item in distribution.outputs.mean_quantiles])
     offset = np.zeros(len(is_probit))
@@ -305,7 +306,9 @@ def compute_probit_offsets(
     index = np.resize(np.arange(row_count), 4 << row_count.bit_length())
     normal = np.random.default_rng(0).permutation(draw_normal_points(len(index), len(offset)))
     latent = distribution.draw_latent(rows.take(index), normal[:, None])[:, 0]
+    median = np.quantile(Y, 0.5, 0, method="lower")
+    expected = np.sign(Y - median).mean(0)
     for step in _MAX_OFFSET / 2.0 ** np.arange(1, 9):  # bisection
-        mean = distribution.outputs.observe(latent + offset).mean(0)
-        offset += step * np.sign(expected_mean - mean) * is_probit / distribution.outputs.unit
+        actual = np.sign(distribution.outputs.observe(latent + offset) - median).mean(0)
+        offset += step * np.sign(expected - actual) * is_probit / distribution.outputs.unit
     return offset

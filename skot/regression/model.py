@@ -103,7 +103,7 @@ def fit_regression_model(
 
     subset = draw_equal_rows(weight, _MAX_SCORE_COUNT)
     distribution = fit_density(density, np.arange(len(Y)))
-    offset = compute_probit_offsets(distribution, rows.take(subset), weight @ Y)
+    offset = compute_probit_offsets(distribution, rows.take(subset), Y[subset])
     scale_model.line[1] += offset
     parts = [(distribution, subset)]
     if groups is not None:  # a density fits its own few groups too well to score them

@@ -237,7 +237,7 @@ class PerturbedMartingaleDROCV(RobustRegressor, LimitSearch):
     >>> from skot import PerturbedMartingaleDROCV
     >>> X, y = load_diabetes(return_X_y=True)
     >>> round(PerturbedMartingaleDROCV().fit(X, y).best_score_, 2)
-    0.49
+    0.46
     """
 
     __module__ = "skot"
